@@ -1,0 +1,1 @@
+"""Benchmarks of twinhull beside its rivals. `python -m benchmarks --help` runs them."""

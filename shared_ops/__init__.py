@@ -1,0 +1,58 @@
+"""twinhull's operators and hybrid-model configs. Nothing here imports an engine.
+
+Names load at first use, so that importing the package costs no torch import.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shared_ops.encoder import *  # noqa: F403
+    from shared_ops.hybrid import *  # noqa: F403
+    from shared_ops.indexer import *  # noqa: F403
+    from shared_ops.jet import *  # noqa: F403
+    from shared_ops.sparse_mla import *  # noqa: F403
+
+_EXPORTS = {
+    "sparse_mla": (
+        "positions_to_slots",
+        "sparse_mla_attention",
+        "triton_bf16_mla_sparse_interface",
+        "write_mla_cache",
+    ),
+    "indexer": (
+        "index_cache_views",
+        "indexer_scores",
+        "indexer_topk",
+        "quantize_e4m3",
+        "quantize_index_queries",
+        "topk_positions",
+        "write_index_cache",
+    ),
+    "encoder": ("encoder_attention",),
+    "jet": ("dynamic_conv", "gated_delta_rule", "gated_rms_norm"),
+    "hybrid": (
+        "JetBlockConfig",
+        "JetNemotronConfig",
+        "KimiLinearCacheParams",
+        "KimiLinearStateShape",
+        "Mamba2CacheParams",
+        "Mamba2StateDType",
+        "Mamba2StateShape",
+        "mamba2_state_dtype",
+    ),
+}
+_PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names}
+
+__all__ = list(_PACKAGE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PACKAGE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_PACKAGE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

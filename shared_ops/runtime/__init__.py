@@ -1,0 +1,1 @@
+"""What every operator shares: dispatch, argument checks, device facts and settings."""

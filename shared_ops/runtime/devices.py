@@ -1,0 +1,76 @@
+"""Facts about the device and the installed Triton, read once."""
+
+import os
+from functools import cache
+from importlib import import_module
+from typing import NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    """What the tuning tables are keyed on."""
+
+    arch: int  # 80 for sm80; 0 for a device that is not NVIDIA's
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block may use
+
+
+# The interpreter and other vendors' devices get the smallest tiles.
+_GENERIC_SHARED_MEMORY = 65_536
+_INTERPRETER = Gpu(arch=0, multiprocessors=4, shared_memory=_GENERIC_SHARED_MEMORY)
+
+
+@cache
+def _probe(device: torch.device) -> Gpu:
+    if device.type == "xpu":
+        subslices = torch.xpu.get_device_properties(device).gpu_subslice_count
+        return Gpu(0, subslices, _GENERIC_SHARED_MEMORY)
+    if device.type != "cuda":
+        return _INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Gpu(0, properties.multi_processor_count, _GENERIC_SHARED_MEMORY)
+    return Gpu(
+        arch=properties.major * 10 + properties.minor,
+        multiprocessors=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
+    )
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    return _probe(device)
+
+
+@cache
+def triton_version() -> tuple[int, int] | None:
+    """Triton's major and minor version, or None where it cannot be imported."""
+    try:
+        major, minor = import_module("triton").__version__.split(".")[:2]
+    except (ImportError, AttributeError):  # vLLM leaves a placeholder where Triton is absent
+        return None
+    return int(major), int(minor)
+
+
+def triton_is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _runs_triton(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu") or (device.type == "cpu" and triton_is_interpreted())
+
+
+def triton_refusal(device: torch.device) -> str | None:
+    """Why portable Triton cannot run on this device, or None if it can."""
+    if not _runs_triton(device):
+        if device.type == "cpu":
+            return "CPU tensors need TRITON_INTERPRET=1"
+        return f"Triton does not run on {device.type} devices"
+    version = triton_version()
+    if version is None:
+        return "Triton is not installed"
+    if version < (3, 6):
+        return f"it needs Triton 3.6 or newer, and {version[0]}.{version[1]} is installed"
+    if 0 < (arch := gpu_of(device).arch) < 80:
+        return f"it needs sm80 or newer, and this GPU is sm{arch}"
+    return None

@@ -1,0 +1,136 @@
+"""Choosing an operator's backend, and saying why the others cannot run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from shared_ops.runtime.devices import triton_refusal
+from shared_ops.runtime.log import warn_once
+from shared_ops.runtime.usage import note_usage
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+
+# (device, dtype, **traits) -> why a backend cannot serve such a call, or None if it can.
+# Every trait has a default, so that support can be queried without a call at hand.
+Refusal = Callable[..., str | None]
+
+_OPERATOR_PACKAGES = ("sparse_mla", "indexer", "encoder", "jet")
+_operators: dict[str, "Operator"] = {}
+
+
+def _refuses_nothing(device: torch.device, dtype: torch.dtype, **traits: Any) -> None:
+    return None
+
+
+def _everywhere(device: torch.device) -> bool:
+    return True
+
+
+def _on_gpus(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    target: str  # "module:function", imported at first use
+    refusal: Refusal = _refuses_nothing
+    automatic: Callable[[torch.device], bool] = _everywhere  # may `backend=None` pick it here?
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        module, _, name = self.target.partition(":")
+        return getattr(import_module(module), name)
+
+
+def reference_backend(target: str) -> Backend:
+    return Backend("reference", target)
+
+
+def triton_backend(
+    target: str,
+    dtypes: tuple[torch.dtype, ...] | None = None,
+    refusal: Refusal = _refuses_nothing,
+) -> Backend:
+    """Portable Triton. The interpreter is slow, so on the CPU it runs only when named."""
+
+    def refuse(device: torch.device, dtype: torch.dtype, **traits: Any) -> str | None:
+        if reason := triton_refusal(device):
+            return reason
+        if dtypes is not None and dtype not in dtypes:
+            return f"its dtype must be {' or '.join(map(str, dtypes))}, not {dtype}"
+        return refusal(device, dtype, **traits)
+
+    return Backend("triton", target, refuse, _on_gpus)
+
+
+class Operator:
+    """An operator's backends, fastest first."""
+
+    def __init__(self, name: str, *backends: Backend) -> None:
+        self.name = name
+        self.backends = {backend.name: backend for backend in backends}
+        _operators[name] = self
+
+    def support(
+        self, device: torch.device, dtype: torch.dtype, **traits: Any
+    ) -> dict[str, str | None]:
+        """Each backend's reason for refusing such a call; None for those that can run it."""
+        return {name: b.refusal(device, dtype, **traits) for name, b in self.backends.items()}
+
+    def choose(
+        self, name: str | None, device: torch.device, dtype: torch.dtype, **traits: Any
+    ) -> Backend:
+        """The named backend, or the fastest that supports the call."""
+        if name is None:
+            return self._fastest(device, dtype, traits)
+        if not isinstance(name, str) or name not in self.backends:
+            known = ", ".join(self.backends)
+            raise ValueError(f"backend must be one of {known} for {self.name}; got {name!r}")
+        if reason := self.backends[name].refusal(device, dtype, **traits):
+            raise ValueError(f"backend {name!r} cannot run {self.name}: {reason}")
+        return self.backends[name]
+
+    def select(
+        self, name: str | None, device: torch.device, dtype: torch.dtype, **traits: Any
+    ) -> Callable[..., Any]:
+        """The chosen backend's function, ready to be called on tensors of this device."""
+        backend = self.choose(name, device, dtype, **traits)
+        note_usage(self.name, backend.name)
+        if _on_gpus(device) and device.index != torch.accelerator.current_device_index():
+            return _on_device(backend.function, device)
+        return backend.function
+
+    def _fastest(self, device: torch.device, dtype: torch.dtype, traits: dict[str, Any]) -> Backend:
+        refused = []
+        for backend in self.backends.values():
+            if not backend.automatic(device):
+                continue
+            if reason := backend.refusal(device, dtype, **traits):
+                refused.append(f"{backend.name}: {reason}")
+                continue
+            if refused and backend.name == "reference":
+                warn_once(f"{self.name} runs on the slow reference backend ({'; '.join(refused)})")
+            return backend
+        raise ValueError(f"no backend can run {self.name} ({'; '.join(refused)})")
+
+
+def _on_device(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        with torch.get_device_module(device).device(device):
+            return function(*args, **kwargs)
+
+    return guarded
+
+
+def all_operators() -> list[Operator]:
+    for package in _OPERATOR_PACKAGES:
+        import_module(f"shared_ops.{package}")
+    return list(_operators.values())

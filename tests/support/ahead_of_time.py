@@ -1,0 +1,103 @@
+"""Compiling an operator's kernels for a GPU that is not here.
+
+    launches = compile_launches(some_function, arch=80)
+
+runs `some_function()`, a module-level function, in a child process where each Triton launch
+compiles for that GPU and runs nothing. The function calls public operators with CPU tensors and a
+named backend, so what compiles is exactly what that GPU would be given.
+"""
+
+import json
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from shared_ops.runtime import devices
+from tests.support.loopback import child_environment
+
+GPUS = {
+    80: devices.Gpu(80, 108, 166_912),
+    86: devices.Gpu(86, 84, 101_376),
+    89: devices.Gpu(89, 142, 101_376),
+    90: devices.Gpu(90, 132, 232_448),
+    100: devices.Gpu(100, 148, 232_448),
+    120: devices.Gpu(120, 188, 101_376),
+}
+_TENSOR_MEMORY_COLUMNS = 512
+_ROOT = Path(__file__).parents[2]
+
+
+class Launch(NamedTuple):
+    kernel: str
+    binary: str  # equal for launches that share one compilation
+    shared_memory: int
+    tensor_memory: int
+
+
+def compile_launches(function, arch, *args, triton_path=None):
+    """Every launch that `function(*args)` makes, in order. `triton_path` picks another Triton."""
+    target = f"{function.__module__}:{function.__name__}"
+    environment = child_environment()
+    if triton_path:
+        environment["PYTHONPATH"] = str(triton_path)
+    child = subprocess.run(
+        [sys.executable, "-m", __name__, target, str(arch), json.dumps(args)],
+        cwd=_ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0, child.stderr[-6000:]
+    return [Launch(*launch) for launch in json.loads(child.stdout.splitlines()[-1])]
+
+
+def assert_fit(launches, arch):
+    assert launches, "nothing was launched"
+    for launch in launches:
+        assert launch.shared_memory <= GPUS[arch].shared_memory, launch
+        assert launch.tensor_memory <= _TENSOR_MEMORY_COLUMNS, launch
+
+
+def pretend_gpu(arch):
+    """From now on, launches in this process only compile. Returns the list that collects them."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import JITFunction
+
+    class AbsentGpu:
+        def get_current_target(self):
+            return GPUTarget("cuda", arch, 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    compiled = []
+    run = JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        compiled.append(run(self, *args, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(AbsentGpu())
+    JITFunction.run = compile_only
+    devices._probe = lambda device: GPUS[arch]
+    devices._runs_triton = lambda device: True
+    return compiled
+
+
+def _main(target, arch, args):
+    compiled = pretend_gpu(int(arch))
+    pkgutil.resolve_name(target)(*json.loads(args))
+    launches = [
+        Launch(k.name, k.hash, k.metadata.shared, getattr(k.metadata, "tmem_size", 0) or 0)
+        for k in compiled
+    ]
+    print(json.dumps(launches))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
