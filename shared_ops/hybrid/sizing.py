@@ -1,0 +1,107 @@
+"""How much cache memory one request needs on one rank."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from shared_ops.hybrid.dtypes import Mamba2StateDType, mamba2_state_dtype
+from shared_ops.hybrid.families import cache_layout, text_config_of
+from shared_ops.hybrid.shapes import (
+    KimiLinearCacheParams,
+    KimiLinearStateShape,
+    Mamba2CacheParams,
+)
+from shared_ops.runtime.checks import check_choice, check_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestMemory:
+    """One request on one tensor-parallel rank of one pipeline stage, before any page rounding."""
+
+    layers: range
+    state_layers: int
+    kv_layers: int
+    state_bytes: int
+    kv_bytes: int
+    state_dtype: Mamba2StateDType
+    kv_dtype: torch.dtype
+
+    @property
+    def total_bytes(self) -> int:
+        return self.state_bytes + self.kv_bytes
+
+
+def pipeline_stages(num_layers: int, pp_size: int, engine: str = "vllm") -> list[range]:
+    """Each stage's layers. The engines differ only in which stages take the remainder."""
+    check_int("pp_size", pp_size, 1)
+    check_choice("engine", engine, ("vllm", "sglang"))
+    if pp_size > num_layers:
+        raise ValueError(f"pp_size ({pp_size}) exceeds num_hidden_layers ({num_layers})")
+    size, remainder = divmod(num_layers, pp_size)
+    end = pp_size - 1 if engine == "vllm" else pp_size  # vLLM spares the stage with the LM head
+    sizes = (size + (end - remainder <= stage < end) for stage in range(pp_size))
+    return [range(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+
+
+def hybrid_cache_params(
+    config: Any,
+    tp_size: int = 1,
+    *,
+    layers: Collection[int] | None = None,
+    dtype: Mamba2StateDType | None = None,
+) -> Mamba2CacheParams | KimiLinearCacheParams:
+    """The recurrent state of a transformers config, in all its layers or in one stage's."""
+    layout = cache_layout(config, tp_size)
+    held = [layer for layer in layout.state_layers if layers is None or layer in layers]
+    dtype = dtype or mamba2_state_dtype(config)
+    if isinstance(layout.state_shape, KimiLinearStateShape):
+        return KimiLinearCacheParams(shape=layout.state_shape, layers=held, dtype=dtype)
+    return Mamba2CacheParams(shape=layout.state_shape, layers=held, dtype=dtype)
+
+
+def request_memory(
+    config: Any,
+    context: int,
+    *,
+    tp_size: int = 1,
+    pp_size: int = 1,
+    pp_rank: int = 0,
+    dtype: torch.dtype | None = None,
+    state_dtype: Mamba2StateDType | None = None,
+    engine: str = "vllm",
+) -> RequestMemory:
+    """The state and KV bytes of a request of `context` tokens.
+
+    `dtype` is the one that the model is served in: by default the config's, else bfloat16.
+    `engine` decides how layers that do not divide evenly are spread over the stages.
+    """
+    check_int("context", context, 0)
+    check_int("pp_rank", pp_rank, 0)
+    layout = cache_layout(config, tp_size)
+    text_config = text_config_of(config)
+    stages = pipeline_stages(text_config.num_hidden_layers, pp_size, engine)
+    if pp_rank >= pp_size:
+        raise ValueError(f"pp_rank ({pp_rank}) must be below pp_size ({pp_size})")
+    layers = stages[pp_rank]
+    dtype = dtype or text_config.dtype or config.dtype or torch.bfloat16
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype; got {dtype!r}")
+    state_dtype = state_dtype or mamba2_state_dtype(config, model_dtype=dtype)
+    state = hybrid_cache_params(config, tp_size, layers=layers, dtype=state_dtype)
+    kept_tokens = [
+        min(context, window or context)
+        for layer, window in layout.kv_windows.items()
+        if layer in layers
+    ]
+    return RequestMemory(
+        layers=layers,
+        state_layers=len(state.layers),
+        kv_layers=len(kept_tokens),
+        state_bytes=state.mamba_cache_per_req,
+        kv_bytes=sum(kept_tokens) * layout.kv_width * dtype.itemsize,
+        state_dtype=state_dtype,
+        kv_dtype=dtype,
+    )

@@ -1,0 +1,40 @@
+"""The Jet operators' backends."""
+
+from typing import Any
+
+import torch
+
+from shared_ops.runtime.dispatch import (
+    FLOAT_DTYPES,
+    Operator,
+    reference_backend,
+    triton_backend,
+)
+
+# A program holds whole rows of the state, and whole windows, in its registers.
+MAX_TRITON_KEY_DIM = 512
+MAX_TRITON_CONV_SIZE = 16
+
+
+def _too_large(
+    device: torch.device, dtype: torch.dtype, key_dim: int = 0, conv_size: int = 0, **traits: Any
+) -> str | None:
+    if key_dim > MAX_TRITON_KEY_DIM:
+        return f"it takes keys of up to {MAX_TRITON_KEY_DIM} values, not {key_dim}"
+    if conv_size > MAX_TRITON_CONV_SIZE:
+        return f"it takes up to {MAX_TRITON_CONV_SIZE} taps, not {conv_size}"
+    return None
+
+
+def _operator(name: str) -> Operator:
+    return Operator(
+        name,
+        triton_backend(f"shared_ops.jet.launch:{name}", FLOAT_DTYPES, _too_large),
+        reference_backend(f"shared_ops.jet.reference:{name}"),
+    )
+
+
+GATED_DELTA_RULE = _operator("gated_delta_rule")
+DYNAMIC_CONV = _operator("dynamic_conv")
+GATED_RMS_NORM = _operator("gated_rms_norm")
+JET_CORE = _operator("jet_core")

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from shared_ops.hybrid import JetNemotronConfig
+from shared_ops.jet import JetMixer, SequenceBatch
+from tests.cases import jet_nemotron
+from tests.cases.jet_formulas import jet_layer, model_logprobs
+from tests.support.logprobs import assert_matches
+from tests.support.tensors import relative_error
+
+CONFIG = JetNemotronConfig(**jet_nemotron.config_dict())
+PREFIX = "model.layers.0.self_attn."
+
+
+def test_the_plain_formulas_reproduce_the_authors_results():
+    for expected in jet_nemotron.EXPECTED:
+        assert_matches(expected, model_logprobs(jet_nemotron.TINY, expected.sequence), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "tp_size"), [("reference", 1), ("reference", 2), ("reference", 4), ("triton", 2)]
+)
+def test_the_ranks_sum_to_the_whole_layer(backend, tp_size, device):
+    tensors = {
+        name.removeprefix(PREFIX): tensor
+        for name, tensor in jet_nemotron.tiny_tensors().items()
+        if name.startswith(PREFIX)
+    }
+    x = torch.randn(21, CONFIG.hidden_size)
+    shape = CONFIG.cache_params(tp_size).shape
+    total = torch.zeros_like(x)
+    for rank in range(tp_size):
+        mixer = JetMixer(
+            CONFIG.hidden_size, CONFIG.jet_block, tp_size=tp_size, tp_rank=rank, backend=backend
+        ).to(device)
+        for name, tensor in tensors.items():
+            mixer.load_tensor(name, tensor)
+        pools = [
+            torch.full((2, *s), torch.nan, device=device) for s in (*shape.conv, shape.temporal)
+        ]
+        for start, end in ((0, 2), (2, 20), (20, 21)):
+            fields = ([0, end - start], [1], [start > 0])
+            batch = SequenceBatch(*(torch.tensor(field, device=device) for field in fields))
+            total[start:end] += mixer(x[start:end].to(device), *pools, batch).cpu()
+    block = CONFIG.efficient_attention_config["jet"]
+    expected = jet_layer(x.double(), lambda name: tensors[name].double(), block)
+    assert relative_error(total, expected) < 1e-5
+
+
+def test_heads_that_do_not_divide_are_refused():
+    with pytest.raises(ValueError, match=r"jet\.num_heads \(4\) does not divide among 3"):
+        JetMixer(CONFIG.hidden_size, CONFIG.jet_block, tp_size=3)
