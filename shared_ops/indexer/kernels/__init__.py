@@ -1,0 +1,1 @@
+"""The indexer's Triton kernels."""

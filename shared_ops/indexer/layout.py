@@ -1,0 +1,59 @@
+"""The key cache's format, and how a batch's tokens find their keys in it."""
+
+from typing import NamedTuple
+
+import torch
+
+from shared_ops.runtime.checks import check_tensor
+
+E4M3 = torch.float8_e4m3fn
+SCALE_BYTES = 4
+
+
+def check_cache(cache: torch.Tensor, dim: int | None, device: torch.device | None) -> None:
+    width = "dim + 4" if dim is None else dim + SCALE_BYTES
+    check_tensor("cache", cache, ("pages", "page_size", width), (torch.uint8,), device)
+    _, page_size, row_bytes = cache.shape
+    if page_size < 1 or row_bytes <= SCALE_BYTES or row_bytes % SCALE_BYTES:
+        raise ValueError(
+            "cache must have pages of at least one key, whose size is a multiple of 4; "
+            f"got shape {list(cache.shape)}"
+        )
+    page_stride, row_stride, byte_stride = cache.stride()
+    if byte_stride != 1 or (page_size > 1 and row_stride != row_bytes) or page_stride % SCALE_BYTES:
+        raise ValueError(
+            "cache must have contiguous pages, a multiple of 4 bytes apart; "
+            f"got strides {cache.stride()}"
+        )
+
+
+def index_cache_views(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the keys, e4m3 [pages, page_size, dim], and their scales, fp32 [pages, page_size].
+
+    The cache is uint8 [pages, page_size, dim + 4]. A page holds all its keys, then all its scales,
+    so `cache[page, i]` is not key i: move single keys through these views.
+    """
+    check_cache(cache, None, None)
+    page_size, dim = cache.shape[1], cache.shape[2] - SCALE_BYTES
+    keys, scales = cache.flatten(1).split([page_size * dim, page_size * SCALE_BYTES], dim=1)
+    return keys.view(E4M3).unflatten(1, (page_size, dim)), scales.view(torch.float32)
+
+
+class PagedKeys(NamedTuple):
+    """Token t sees the first `key_counts[t]` keys of row `request_ids[t]` of the block table."""
+
+    cache: torch.Tensor
+    block_table: torch.Tensor
+    request_ids: torch.Tensor
+    key_counts: torch.Tensor
+    max_keys: int
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that any token can see."""
+        return min(self.max_keys, self.block_table.shape[1] * self.cache.shape[1])
+
+    def of_tokens(self, tokens: slice) -> "PagedKeys":
+        return self._replace(
+            request_ids=self.request_ids[tokens], key_counts=self.key_counts[tokens]
+        )
