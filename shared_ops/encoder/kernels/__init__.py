@@ -1,0 +1,1 @@
+"""Encoder attention's GPU kernels. Importing one imports Triton."""

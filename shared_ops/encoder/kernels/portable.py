@@ -1,0 +1,215 @@
+"""Encoder attention in portable Triton: one launch, whatever the segments.
+
+Each segment is cut into tiles of BLOCK_Q queries from its own start. A program owns one head of
+the tiles that begin in its BLOCK_Q packed rows, so the grid follows the token count alone: one
+large image among many small windows wastes nothing, and no length has to reach the host.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from shared_ops.encoder.kernels.operands import addressable, device_offsets, split_head
+from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles
+from shared_ops.runtime.devices import gpu_of
+from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
+
+_SEARCH_WIDTH = tl.constexpr(512)
+
+
+@triton.jit
+def _segment_of(row, offsets_ptr, segments):
+    """How many segments end at or before `row`. Each step narrows the range 512-fold."""
+    first = tl.full((), 0, tl.int32)
+    count = segments
+    while count > 0:
+        step = tl.cdiv(count, _SEARCH_WIDTH)
+        probes = tl.arange(1, _SEARCH_WIDTH + 1) * step
+        ends = tl.load(offsets_ptr + first + probes, mask=probes <= count, other=row + 1)
+        passed = tl.sum((ends <= row).to(tl.int32)) * step
+        first += passed
+        count = tl.minimum(step - 1, count - passed)
+    return first
+
+
+@triton.jit
+def _offset(offsets_ptr, index, tokens):
+    """Offsets are never checked on the host, so clamping keeps bad ones inside the tensors."""
+    return tl.minimum(tl.maximum(tl.load(offsets_ptr + index), 0), tokens).to(tl.int32)
+
+
+@triton.jit
+def _load(ptr, stride, rows, ROWS: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr, D):
+    """Columns FIRST to FIRST + WIDTH of `rows` rows, zero-filled to [ROWS, WIDTH]."""
+    row, column = tl.arange(0, ROWS)[:, None], FIRST + tl.arange(0, WIDTH)[None, :]
+    return tl.load(ptr + (row * stride + column), mask=(row < rows) & (column < D), other=0.0)
+
+
+@triton.jit
+def _store(ptr, stride, first_row, rows, tile, FIRST: tl.constexpr, D):
+    row = tl.arange(0, tile.shape[0])[:, None]
+    column = FIRST + tl.arange(0, tile.shape[1])[None, :]
+    mask = (row >= first_row) & (row < rows) & (column < D)
+    tl.store(ptr + (row * stride + column), narrow(tile, ptr.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _logits(
+    q_main, q_rest, k_ptr, k_stride, keys, D, REST: tl.constexpr, BLOCK_K: tl.constexpr
+):  # fmt: skip
+    MAIN: tl.constexpr = q_main.shape[1]
+    logits = dot(q_main, _load(k_ptr, k_stride, keys, BLOCK_K, 0, MAIN, D).T)
+    if REST:
+        logits = dot(q_rest, _load(k_ptr, k_stride, keys, BLOCK_K, MAIN, REST, D).T, logits)
+    return logits  # [BLOCK_Q, BLOCK_K], unscaled
+
+
+@triton.jit
+def _attend_tile(
+    q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, queries, keys, scale,
+    D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Up to BLOCK_Q queries over all of their segment's keys, in heads of MAIN + REST columns."""
+    dtype: tl.constexpr = q_ptr.dtype.element_ty
+    q_main = _load(q_ptr, q_stride, queries, BLOCK_Q, 0, MAIN, D)
+    q_rest = q_main
+    if REST:
+        q_rest = _load(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
+
+    # The ragged tile of keys goes first. That leaves the loop without masks, and is all that a
+    # window needs.
+    ragged = keys - tl.maximum(keys - 1, 0) // BLOCK_K * BLOCK_K
+    v_main = _load(v_ptr, v_stride, ragged, BLOCK_K, 0, MAIN, D)
+    if REST:
+        v_rest = _load(v_ptr, v_stride, ragged, BLOCK_K, MAIN, REST, D)
+    logits = _logits(q_main, q_rest, k_ptr, k_stride, ragged, D, REST, BLOCK_K)
+    logits = tl.where(tl.arange(0, BLOCK_K)[None, :] < ragged, logits, -float("inf"))
+    peak = tl.where(keys > 0, tl.max(logits, 1) * scale, 0.0)  # [BLOCK_Q], in base 2
+    weights = tl.exp2(logits * scale - peak[:, None])
+    total = tl.sum(weights, 1)
+    weights = narrow(weights, dtype)
+    sum_main = dot(weights, v_main)  # [BLOCK_Q, MAIN]
+    if REST:
+        sum_rest = dot(weights, v_rest)
+
+    for first in range(ragged, keys, BLOCK_K):
+        key_row = tl.cast(first, tl.int64)
+        k_tile, v_tile = k_ptr + key_row * k_stride, v_ptr + key_row * v_stride
+        logits = _logits(q_main, q_rest, k_tile, k_stride, BLOCK_K, D, REST, BLOCK_K)
+        new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        exponentials = tl.exp2(logits * scale - peak[:, None])
+        total = total * decay + tl.sum(exponentials, 1)
+        weights = narrow(exponentials, dtype)
+        sum_main *= decay[:, None]
+        if REST:
+            sum_rest *= decay[:, None]
+        sum_main = dot(weights, _load(v_tile, v_stride, BLOCK_K, BLOCK_K, 0, MAIN, D), sum_main)
+        if REST:
+            v_rest = _load(v_tile, v_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
+            sum_rest = dot(weights, v_rest, sum_rest)
+
+    inverse = tl.where(keys > 0, 1 / total, 0.0)[:, None]
+    _store(out_ptr, out_stride, 0, queries, sum_main * inverse, 0, D)
+    if REST:
+        _store(out_ptr, out_stride, 0, queries, sum_rest * inverse, MAIN, D)
+
+
+_SIZES = ("segments", "queries", "keys")
+_STRIDES = tuple(f"{x}_{axis}_stride" for x in "qkv" for axis in ("batch", "row", "head"))
+
+
+@triton.jit(
+    do_not_specialize=(*_SIZES, *_STRIDES),
+    do_not_specialize_on_alignment=("q_offsets_ptr", "k_offsets_ptr"),
+)
+def _encoder_attention(
+    q_ptr, k_ptr, v_ptr, out_ptr, q_offsets_ptr, k_offsets_ptr,
+    q_batch_stride: tl.int64, q_row_stride, q_head_stride: tl.int64,
+    k_batch_stride: tl.int64, k_row_stride, k_head_stride: tl.int64,
+    v_batch_stride: tl.int64, v_row_stride, v_head_stride: tl.int64,
+    segments, queries, keys, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
+    D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Strides count UNIT elements. Without offsets, each batch entry is one segment."""
+    head, tile = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
+    scale *= LOG2_E
+    q_ptr += head * q_head_stride * UNIT
+    k_ptr += head // GROUP * k_head_stride * UNIT
+    v_ptr += head // GROUP * v_head_stride * UNIT
+    out_ptr += head * D
+    q_stride, k_stride, v_stride = q_row_stride * UNIT, k_row_stride * UNIT, v_row_stride * UNIT
+    out_stride: tl.constexpr = HEADS * D
+
+    if q_offsets_ptr is None:
+        tiles = tl.cdiv(queries, BLOCK_Q)
+        entry, row = (tile // tiles).to(tl.int64), tile % tiles * BLOCK_Q
+        _attend_tile(
+            q_ptr + entry * q_batch_stride * UNIT + row.to(tl.int64) * q_stride,
+            k_ptr + entry * k_batch_stride * UNIT,
+            v_ptr + entry * v_batch_stride * UNIT,
+            out_ptr + (entry * queries + row) * out_stride,
+            q_stride, k_stride, v_stride, out_stride, queries - row, keys, scale,
+            D, MAIN, REST, BLOCK_Q, BLOCK_K,
+        )  # fmt: skip
+    else:
+        own_start = tile * BLOCK_Q
+        own_end = tl.minimum(own_start + BLOCK_Q, queries)
+        used = _offset(q_offsets_ptr, segments, queries)
+        segment = _segment_of(own_start, q_offsets_ptr, segments)
+        start = _offset(q_offsets_ptr, segment, queries)
+        while (segment < segments) & (start < own_end):
+            end = _offset(q_offsets_ptr, segment + 1, queries)
+            key_start = _offset(k_offsets_ptr, segment, keys)
+            key_count = tl.maximum(_offset(k_offsets_ptr, segment + 1, keys) - key_start, 0)
+            row = start + tl.cdiv(tl.maximum(own_start - start, 0), BLOCK_Q) * BLOCK_Q
+            if row < tl.minimum(end, own_end):
+                _attend_tile(
+                    q_ptr + row.to(tl.int64) * q_stride,
+                    k_ptr + key_start.to(tl.int64) * k_stride,
+                    v_ptr + key_start.to(tl.int64) * v_stride,
+                    out_ptr + row.to(tl.int64) * out_stride,
+                    q_stride, k_stride, v_stride, out_stride, end - row, key_count, scale,
+                    D, MAIN, REST, BLOCK_Q, BLOCK_K,
+                )  # fmt: skip
+            segment += 1
+            start = end
+        if used < own_end:
+            own_ptr, rows = out_ptr + own_start.to(tl.int64) * out_stride, own_end - own_start
+            zeros = tl.zeros((BLOCK_Q, MAIN), tl.float32)
+            for first in tl.static_range(0, D, MAIN):
+                _store(own_ptr, out_stride, used - own_start, rows, zeros, first, D)
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    cu_seqlens_k: torch.Tensor | None,
+    max_seqlen: int,
+    scale: float,
+    tiles: Tiles | None = None,
+) -> None:
+    queries, heads, head_size = q.shape[-3:]
+    keys = k.shape[-3]
+    (q, k, v), strides, unit = addressable(q, k, v)
+    if cu_seqlens is None or cu_seqlens_k is None:
+        batch, segments, longest = q.shape[0], 1, keys
+    else:
+        cu_seqlens = device_offsets("cu_seqlens", cu_seqlens, q)
+        cu_seqlens_k = device_offsets("cu_seqlens_k", cu_seqlens_k, k)
+        batch, segments = 1, cu_seqlens.shape[0] - 1
+        longest = max_seqlen or keys // max(segments, 1)
+    main, rest = split_head(head_size)
+    tiles = tiles or choose_tiles(gpu_of(q.device), main + rest, q.element_size(), longest)
+    _encoder_attention[(batch * -(-queries // tiles.queries) * heads,)](
+        q, k, v, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys, scale,
+        heads, heads // k.shape[-2], unit, head_size, main, rest, tiles.queries, tiles.keys,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip

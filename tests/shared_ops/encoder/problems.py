@@ -1,0 +1,26 @@
+"""Random attention problems, and their comparison with float64."""
+
+import torch
+
+from tests.support.attention import exact_attention
+from tests.support.tensors import relative_error
+
+# In relative norm: a few roundings of the format that the weights and the result pass through.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+
+
+def random_qkv(tokens, heads, d, device="cpu", dtype=torch.float16, *, kv_heads=None, keys=None):
+    kv_shape = (tokens if keys is None else keys, kv_heads or heads, d)
+    shapes = (tokens, heads, d), kv_shape, kv_shape
+    return [torch.randn(shape, device=device).to(dtype) for shape in shapes]
+
+
+def assert_attends(out, q, k, v, lengths, key_lengths=None, scale=None, computed_in=None):
+    assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert out.is_contiguous()
+    out, q, k, v = (x.flatten(0, -3) for x in (out, q, k, v))
+    expected = exact_attention(q, k, v, lengths, key_lengths, scale)
+    tolerance = max(TOLERANCE[q.dtype], TOLERANCE[computed_in or q.dtype])
+    assert relative_error(out, expected) < tolerance
+    torch.testing.assert_close(out.double(), expected, rtol=5 * tolerance, atol=5 * tolerance)
+    assert not out[sum(lengths) :].any()

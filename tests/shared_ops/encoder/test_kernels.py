@@ -1,0 +1,114 @@
+"""What only the GPU kernels promise: graphs, no syncs, 64-bit addresses, and fitting each GPU."""
+
+import pytest
+import torch
+
+from shared_ops import encoder_attention
+from shared_ops.encoder.attention import OPERATOR
+from shared_ops.encoder.kernels.operands import split_head
+from tests.shared_ops.encoder.problems import assert_attends, random_qkv
+from tests.support.ahead_of_time import GPUS, assert_fit, compile_launches
+from tests.support.attention import offsets
+from tests.support.tensors import Guarded, capture_graph, no_host_sync
+
+
+def test_heads_are_covered_without_padding_to_a_power_of_two():
+    assert [split_head(d) for d in (72, 80, 96, 128)] == [(64, 16), (64, 16), (64, 32), (128, 0)]
+    assert all(sum(split_head(d)) >= d for d in range(1, 257))
+
+
+def test_more_segments_than_one_step_of_the_search_covers(device):
+    lengths = ([0] * 140 + [20]) * 9
+    qkv = random_qkv(sum(lengths), 1, 16, device)
+    out = encoder_attention(*qkv, offsets(lengths, device), backend="triton")
+    assert_attends(out, *qkv, lengths)
+
+
+def launch_every_tuning():
+    for dtype, d, length in [
+        (torch.bfloat16, 72, 64),
+        (torch.bfloat16, 128, 4096),
+        (torch.bfloat16, 256, 4096),
+        (torch.float32, 256, 4096),
+    ]:
+        qkv = random_qkv(length, 1, d, dtype=dtype)
+        encoder_attention(*qkv, offsets([length]), backend="triton")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", GPUS)
+def test_compiles_within_shared_memory(arch):
+    assert_fit(compile_launches(launch_every_tuning, arch), arch)
+
+
+def launch_growing_batches():
+    for tokens in (1, 3, 16, 17):
+        qkv = random_qkv(tokens, 3, 72)
+        encoder_attention(*qkv, offsets([1] * tokens), backend="triton")
+        encoder_attention(*(x[None] for x in qkv), backend="triton")
+
+
+@pytest.mark.slow
+def test_token_counts_compile_nothing_new():
+    launches = compile_launches(launch_growing_batches, 90)
+    assert len(launches) == 8
+    assert len({launch.binary for launch in launches}) == 2  # packed and batched
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", [64, 72, 80, 128])
+@pytest.mark.parametrize(
+    "lengths", [[64] * 200 + [16, 32] * 700, [196, 4096, 1024, 64, 2500, 729, 1, 0, 3136]]
+)
+def test_tower_sized_batches(device, lengths, d):
+    qkv = torch.randn(sum(lengths) + 300, 3, 16, d, device=device).bfloat16().unbind(1)
+    assert_attends(encoder_attention(*qkv, offsets(lengths, device)), *qkv, lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_seqlen", [64, 1000])
+def test_replays_in_a_graph_with_new_offsets_and_never_syncs(device, max_seqlen):
+    qkv = random_qkv(1000, 4, 80, device)
+    cu_seqlens = offsets([500, 500, 0], device)
+    graph, out = capture_graph(lambda: encoder_attention(*qkv, cu_seqlens, max_seqlen=max_seqlen))
+    cu_seqlens.copy_(offsets([1, 800, 99]))
+    qkv[0].normal_()
+    with no_host_sync():
+        graph.replay()
+        eager = encoder_attention(*qkv, cu_seqlens, max_seqlen=max_seqlen)
+    assert_attends(out, *qkv, [1, 800, 99])
+    assert torch.equal(out, eager)
+
+
+def test_traces_as_one_graph(device):
+    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(encoder_attention, fullgraph=True, dynamic=True, backend=compiler)
+    for lengths in ([5, 9], [20, 3, 7]):
+        qkv = random_qkv(sum(lengths), 2, 72, device)
+        out = compiled(*qkv, offsets(lengths, device), scale=0.2, max_seqlen=max(lengths))
+        assert_attends(out, *qkv, lengths, scale=0.2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_seqlen", [64, 1000])
+def test_rows_beyond_two_to_the_31_elements(device, max_seqlen):
+    tokens = 2**31 // (16 * 80) + 1000
+    x = torch.empty(tokens, 16, 80, dtype=torch.bfloat16, device=device).normal_()
+    lengths = [64] * ((tokens - 300) // 64)
+    lengths.append(tokens - sum(lengths))
+    out = encoder_attention(x, x, x, offsets(lengths, device), max_seqlen=max_seqlen)
+    last = x[-lengths[-1] :]
+    assert_attends(out[-lengths[-1] :], last, last, last, lengths[-1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_seqlen", [64, 1000])
+@pytest.mark.parametrize("values", [[0, 2**31 - 1], [-900, 50, 20, 10**6], [0, 300, 0, 300]])
+def test_bad_offsets_on_the_device_stay_inside_the_tensors(device, values, max_seqlen):
+    inputs = [Guarded.holding(x) for x in random_qkv(300, 2, 72, device)]
+    out = Guarded.holding(torch.zeros_like(inputs[0].tensor))
+    bad = torch.tensor(values, dtype=torch.int32, device=device)
+    attend = OPERATOR.select(None, device, torch.float16)
+    attend(*(x.tensor for x in inputs), out.tensor, bad, bad, max_seqlen, 0.1)
+    out.assert_intact()
+    assert out.tensor.isfinite().all()  # the guard bytes round the inputs are NaN
