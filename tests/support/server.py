@@ -1,0 +1,162 @@
+"""An engine's OpenAI-compatible server as a child process on loopback, and requests to it."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import requests
+
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
+from tests.support.logprobs import Answer
+from tests.support.loopback import child_environment
+
+MODEL_NAME = "model"
+START_SECONDS = 900
+REQUEST_SECONDS = 900
+STOP_SECONDS = 60
+
+
+def vllm_command(model, *flags):
+    """`vllm serve`, in this interpreter's environment."""
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *flags]
+
+
+class Server:
+    """`with Server(command) as server:` adds --host, --port and --served-model-name."""
+
+    def __init__(self, command, env=None, ready_path="/health"):
+        self._folder = Path(tempfile.mkdtemp(prefix="twinhull-server-"))
+        self._ready_path = ready_path
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", MODEL_NAME]
+        with open(self._folder / "log", "wb") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in (*command, *address)],
+                env=child_environment(**{USAGE_DIR_VARIABLE: str(self._folder), **(env or {})}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            self._wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        try:
+            self.stop()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def log(self):
+        return (self._folder / "log").read_text(errors="replace")
+
+    def usage(self):
+        """The (operator, backend) pairs that ran."""
+        return read_usage(self._folder)
+
+    def memory_bytes(self):
+        return sum(process.memory_info().rss for process in self._processes())
+
+    def stop(self):
+        """Sends SIGTERM. True if the server and all of its children then left by themselves."""
+        if self.process.poll() is not None:
+            return False
+        processes = self._processes()
+        self.process.terminate()
+        deadline = time.monotonic() + STOP_SECONDS
+        while self.process.poll() is None or any(map(_is_running, processes)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
+
+    def request(self, path, body=None, stream=False):
+        """A GET, or a POST of `body`. The caller checks the status."""
+        with requests.Session() as session:
+            session.trust_env = False  # no proxy
+            method = "GET" if body is None else "POST"
+            return session.request(
+                method, self.url + path, json=body, stream=stream, timeout=REQUEST_SECONDS
+            )
+
+    def post(self, path, **body):
+        response = self.request(path, {"model": MODEL_NAME, **body})
+        if not response.ok:
+            raise RuntimeError(f"{response.status_code}: {response.text}\n{self.log()[-6000:]}")
+        return response.json()
+
+    def complete(self, prompt, max_tokens=8, prompt_logprobs=False, **options):
+        """A greedy `Answer` to a list of token ids."""
+        body = completion_body(prompt, max_tokens) | {"echo": prompt_logprobs} | options
+        reply = self.post("/v1/completions", **body)
+        choice, usage = reply["choices"][0], reply["usage"]
+        count, logprobs = usage["completion_tokens"], choice["logprobs"]["token_logprobs"]
+        return Answer(
+            prompt=list(prompt),
+            tokens=choice["token_ids"][-count:],
+            logprobs=logprobs[-count:],
+            prompt_logprobs=logprobs[1:-count] if prompt_logprobs else None,
+            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+            text=choice["text"],
+        )
+
+    def chat(self, content, max_tokens=32, **options):
+        """The reply's text. `content` is a string or a list of OpenAI content parts."""
+        body = {"messages": [{"role": "user", "content": content}], "temperature": 0} | options
+        reply = self.post("/v1/chat/completions", max_tokens=max_tokens, **body)
+        return reply["choices"][0]["message"]["content"]
+
+    def _processes(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def _wait_until_ready(self):
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(requests.ConnectionError):
+                if self.request(self._ready_path).ok:
+                    return
+            time.sleep(0.3)
+        raise RuntimeError(f"the server did not start:\n{self.log()[-20000:]}")
+
+
+def completion_body(prompt, max_tokens):
+    return {
+        "model": MODEL_NAME,
+        "prompt": list(prompt),
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "logprobs": 1,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+
+
+def _is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,201 @@
+"""Real vLLM for tests: on twinhull's CPU platform without a GPU, on stock CUDA with one.
+
+`Engine` runs `vllm.LLM` in a child process, and `serve` runs `vllm serve`.
+"""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
+from tests.support.logprobs import Answer
+from tests.support.loopback import child_environment
+from tests.support.server import STOP_SECONDS, Server, vllm_command
+
+ON_GPU = torch.cuda.is_available()
+
+# Small enough to share a host or a GPU with other tests.
+DEFAULTS = {
+    "dtype": "bfloat16" if ON_GPU else "float32",
+    "max_model_len": 1024,
+    "max_num_seqs": 32,
+    "kv_cache_memory_bytes": 2**27,
+    "gpu_memory_utilization": 0.05,
+}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TRITON_F32_DEFAULT": "ieee"}
+
+
+def serve(model, *flags, env=None):
+    """`with serve(model, "--flag", "value") as server`. Flags override `DEFAULTS`."""
+    defaults = [
+        f"--{name.replace('_', '-')}={value}"
+        for name, value in DEFAULTS.items()
+        if f"--{name.replace('_', '-')}" not in flags
+    ]
+    command = vllm_command(model, *defaults, "--enable-prompt-tokens-details", *flags)
+    return Server(command, ENVIRONMENT | (env or {}))
+
+
+class EngineError(RuntimeError):
+    """The child's traceback, and the end of its log."""
+
+
+class Engine:
+    """`with Engine(model, **options_of_LLM) as engine`. Options override `DEFAULTS`.
+
+    `setup` is a module-level function that runs in the child before plugins load. Without a GPU
+    the child is forked from a process that has imported vLLM and chosen its platform, which
+    saves most of the start-up; `fresh=True` starts it from nothing.
+    """
+
+    def __init__(self, model, *, env=None, setup=None, fresh=False, **options):
+        self._folder = Path(tempfile.mkdtemp(prefix="twinhull-engine-"))
+        (self._folder / "log").touch()
+        context = multiprocessing.get_context("spawn" if fresh or ON_GPU else "forkserver")
+        multiprocessing.set_forkserver_preload(["tests.vllm_plugin.preload"])
+        environment = child_environment(
+            **ENVIRONMENT
+            | {USAGE_DIR_VARIABLE: str(self._folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            | ({} if ON_GPU else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
+            | (env or {})
+        )
+        options = {"model": str(model), "disable_log_stats": False} | DEFAULTS | options
+        self._pipe, child_pipe = context.Pipe()
+        self._process = context.Process(
+            target=_run_engine, args=(child_pipe, self._folder / "log", environment, setup, options)
+        )
+        self._process.start()
+        child_pipe.close()
+
+    def __enter__(self):
+        try:
+            self._receive()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        processes = []
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self._process.pid)
+            processes = [root, *root.children(recursive=True)]
+        self._pipe.close()
+        self._process.join(STOP_SECONDS)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def generate(self, prompts, max_tokens=8, prompt_logprobs=True, **sampling):
+        """An `Answer` to each prompt, in one batch; greedy unless `sampling` says otherwise.
+
+        A prompt is a list of token ids or anything that `LLM.generate` takes, such as a dict with
+        `multi_modal_data`. vLLM skips the prefix cache when asked for prompt log-probabilities.
+        """
+        defaults = {
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "logprobs": 0,
+            "prompt_logprobs": 0 if prompt_logprobs else None,
+            "ignore_eos": True,
+            "detokenize": False,
+        }
+        return self.call(_generate, prompts, defaults | sampling)
+
+    def call(self, function, *args):
+        """The result of the module-level `function(llm, *args)` in the child."""
+        self._pipe.send((function, args))
+        return self._receive()
+
+    def counter(self, name):
+        """One of vLLM's counters, such as "vllm:num_preemptions"."""
+        return self.call(_counter, name)
+
+    def reset_prefix_cache(self):
+        assert self.call(_reset_prefix_cache)
+
+    def usage(self):
+        """The (operator, backend) pairs that ran."""
+        return read_usage(self._folder)
+
+    def log(self):
+        return (self._folder / "log").read_text(errors="replace")
+
+    def _receive(self):
+        try:
+            error, result = self._pipe.recv()
+        except EOFError:
+            error, result = "the engine's process died", None
+        if error:
+            raise EngineError(f"{self.log()[-12000:]}\n{error}")
+        return result
+
+
+def _run_engine(pipe, log_path, environment, setup, options):
+    with open(log_path, "ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.dont_write_bytecode = False
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    try:
+        if setup is not None:
+            setup()
+        from vllm import LLM
+
+        llm = LLM(**options)
+    except Exception:
+        pipe.send((traceback.format_exc(), None))
+        return
+    pipe.send((None, None))
+    with suppress(EOFError):
+        while True:
+            function, args = pipe.recv()
+            try:
+                pipe.send((None, function(llm, *args)))
+            except Exception:
+                pipe.send((traceback.format_exc(), None))
+    llm.llm_engine.engine_core.shutdown()
+
+
+def _generate(llm, prompts, sampling):
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    outputs = llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
+    return [_answer(output) for output in outputs]
+
+
+def _answer(output):
+    def chosen(tokens, tables):
+        return [table[token].logprob for token, table in zip(tokens, tables, strict=True)]
+
+    prompt, completion = list(output.prompt_token_ids), output.outputs[0]
+    scores = output.prompt_logprobs
+    return Answer(
+        prompt=prompt,
+        tokens=list(completion.token_ids),
+        logprobs=chosen(completion.token_ids, completion.logprobs),
+        prompt_logprobs=chosen(prompt[1:], scores[1:]) if scores else None,
+        cached_tokens=output.num_cached_tokens or 0,
+        text=completion.text,
+    )
+
+
+def _counter(llm, name):
+    (metric,) = (metric for metric in llm.get_metrics() if metric.name == name)
+    return metric.value
+
+
+def _reset_prefix_cache(llm):
+    return llm.reset_prefix_cache()

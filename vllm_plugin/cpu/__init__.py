@@ -1,0 +1,1 @@
+"""The platform that lets vLLM's ordinary CUDA wheel serve on a host without a device."""
