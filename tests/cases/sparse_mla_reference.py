@@ -1,0 +1,139 @@
+"""What transformers answers for the tiny sparse-MLA checkpoints.
+
+Its indexer is unquantised, so its queries and keys are rounded here to the fp8 that engines keep.
+That rounding turns float32 noise into whole steps, which can swap two nearly tied keys. `prompts`
+therefore returns sequences in which no such swap is possible, and they must match to 1e-3.
+"""
+
+from functools import cache
+
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
+
+from tests.cases.sparse_mla import VOCAB_SIZE, checkpoint
+from tests.support import logprobs
+
+NEW_TOKENS = 8
+PROMPT_LENGTHS = (150, 70, 28)  # two full pages; past top-k; passing it while decoding
+FLOAT32_NOISE = 4e-6  # between two implementations' indexer queries and keys, of size 1
+
+
+def round_to_fp8(x):
+    scale = (x.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448).log2().ceil().exp2()
+    return (x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale
+
+
+class _Fp8Indexer(TorchFunctionMode):
+    """Rounds the operands of an indexer's first product; the second weighs the heads."""
+
+    def __init__(self, topk, unsettled):
+        super().__init__()
+        self.topk, self.unsettled = topk, unsettled
+        self.q = self.k = None
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul and self.q is None:
+            self.q, self.k = args[0], args[1].mT
+            args = round_to_fp8(self.q), round_to_fp8(self.k).mT
+        elif function is torch.matmul and self.unsettled is not None:
+            weights = args[0][0, :, 0]
+            self.unsettled.append(_may_swap(self.q[0], self.k[0, 0], weights, self.topk))
+        return function(*args, **(kwargs or {}))
+
+
+def _may_swap(q, k, weights, topk):
+    """For each token, whether noise in q and k could change which keys it selects."""
+    if len(k) <= topk:
+        return torch.zeros(len(k), dtype=torch.bool)
+    dq, dk = (round_to_fp8(x + FLOAT32_NOISE) - round_to_fp8(x - FLOAT32_NOISE) for x in (q, k))
+    q, k = round_to_fp8(q), round_to_fp8(k)
+    scores = torch.einsum("th,ths->ts", weights, (q @ k.T).relu())
+    dq, q = (torch.einsum("th,thd->td", weights.abs(), x.abs()) for x in (dq, q))
+    slack = dq @ k.abs().T + q @ dk.abs().T + FLOAT32_NOISE * scores.std()
+    scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    chosen = scores.topk(topk).indices
+    weakest_chosen = (scores - slack).gather(1, chosen).amin(1)
+    return weakest_chosen < (scores + slack).scatter(1, chosen, -torch.inf).amax(1)
+
+
+@cache
+def model(family, dtype=torch.float32, fp8_cache=False, **changes):
+    """With `fp8_cache`, latent rows are rounded as the fp8_ds_mla format rounds them."""
+    loaded = AutoModelForCausalLM.from_pretrained(
+        checkpoint(family, **changes), dtype=dtype, attn_implementation="eager"
+    ).eval()
+    loaded.unsettled = None
+    for layer in loaded.model.layers:
+        if layer.self_attn.indexer is not None:
+            _quantize_indexer(loaded, layer.self_attn.indexer)
+        if fp8_cache:
+            layer.self_attn.kv_a_layernorm.register_forward_hook(
+                lambda module, args, x: round_to_fp8(x.unflatten(-1, (-1, 128))).flatten(-2)
+            )
+    return loaded
+
+
+def _quantize_indexer(owner, indexer):
+    exact = indexer.forward
+
+    def forward(*args, **kwargs):
+        with _Fp8Indexer(indexer.index_topk, owner.unsettled) as mode:
+            selection = exact(*args, **kwargs)
+        assert mode.q is not None, "transformers' indexer no longer calls torch.matmul"
+        return selection
+
+    indexer.forward = forward
+
+
+def reference(family, tokens, **options):
+    """Log-probabilities `[len(tokens), vocab]`. `options` are those of `model`."""
+    return logprobs.reference_logprobs(model(family, **options), tokens)
+
+
+@cache
+def prompts(family):
+    return [_settled_prompt(model(family), length) for length in PROMPT_LENGTHS]
+
+
+def _settled_prompt(reference_model, length):
+    """Redraws tokens until the prompt and its greedy continuation select with a margin."""
+    generator = torch.Generator().manual_seed(length)
+    tokens = torch.randint(VOCAB_SIZE, (length,), generator=generator).tolist()
+    while len(tokens) < length + NEW_TOKENS:
+        reference_model.unsettled = unsettled = []
+        following = logprobs.reference_logprobs(reference_model, tokens)[-1].argmax()
+        reference_model.unsettled = None
+        if len(positions := torch.stack(unsettled).any(0).nonzero()):
+            tokens = tokens[:length]
+            redrawn = min(int(positions[0]), length - 1)
+            tokens[redrawn] = int(torch.randint(VOCAB_SIZE, (), generator=generator))
+        else:
+            tokens.append(int(following))
+    return tokens[:length]
+
+
+def assert_matches(family, answer):
+    """For float32 answers to `prompts`, of at most `NEW_TOKENS` tokens."""
+    logprobs.assert_matches(answer, reference(family, answer.sequence), 1e-3)
+
+
+def assert_close(family, answers, dtype=torch.bfloat16, fp8_cache=False, factor=1.5, **changes):
+    """For coarser arithmetic, where keys do swap: at most `factor` times transformers' own error.
+
+    Also checks that this bound would catch an engine that ignored the selection.
+    """
+    errors, own_errors, dense_errors = [], [], []
+    for answer in answers:
+        exact = reference(family, answer.sequence, **changes)
+        coarse = reference(family, answer.sequence, dtype=dtype, fp8_cache=fp8_cache, **changes)
+        dense = reference(family, answer.sequence, **changes | {"index_topk": 2**20})
+        errors.append(logprobs.logprob_errors(answer, exact))
+        scored = slice(len(answer.sequence) - 1 - len(errors[-1]), len(answer.sequence) - 1)
+        own_errors.append((coarse - exact)[scored].abs().mean(-1))
+        dense_errors.append((dense - exact)[scored].abs().mean(-1))
+    error, own, dense = (float(torch.cat(x).mean()) for x in (errors, own_errors, dense_errors))
+    figures = f"mean error {error:.4f}; transformers' own {own:.4f}; dense attention {dense:.4f}"
+    print(figures)
+    assert factor * own < 0.7 * dense, f"the bound tells nothing: {figures}"
+    assert error <= factor * own, figures
