@@ -15,9 +15,15 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_memory: int  # the most bytes that one block may use
 
+    @property
+    def converts_e4m3(self) -> bool:
+        return self.arch >= 89
+
 
 # The interpreter and other vendors' devices get the smallest tiles.
 _GENERIC_SHARED_MEMORY = 65_536
+# Gluon's API moves between releases, so only these, which the tests compile for, are trusted.
+GLUON_RELEASES = ((3, 6), (3, 8), (3, 9))
 _INTERPRETER = Gpu(arch=0, multiprocessors=4, shared_memory=_GENERIC_SHARED_MEMORY)
 
 
@@ -73,4 +79,22 @@ def triton_refusal(device: torch.device) -> str | None:
         return f"it needs Triton 3.6 or newer, and {version[0]}.{version[1]} is installed"
     if 0 < (arch := gpu_of(device).arch) < 80:
         return f"it needs sm80 or newer, and this GPU is sm{arch}"
+    return None
+
+
+def is_hopper(device: torch.device) -> bool:
+    return gpu_of(device).arch == 90
+
+
+def gluon_refusal(device: torch.device) -> str | None:
+    """Why our Gluon kernels cannot run on this device, or None if they can."""
+    if not is_hopper(device):
+        return "it needs an sm90 GPU"
+    if reason := triton_refusal(device):
+        return reason
+    if triton_is_interpreted():
+        return "Gluon has no interpreter"
+    if (version := triton_version()) and version not in GLUON_RELEASES:
+        known = ", ".join(f"{major}.{minor}" for major, minor in GLUON_RELEASES)
+        return f"it needs one of Triton {known}, and {version[0]}.{version[1]} is installed"
     return None

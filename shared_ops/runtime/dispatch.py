@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shared_ops.runtime.devices import triton_refusal
+from shared_ops.runtime.devices import gluon_refusal, is_hopper, triton_refusal
 from shared_ops.runtime.log import warn_once
 from shared_ops.runtime.usage import note_usage
 
@@ -58,15 +58,39 @@ def triton_backend(
     refusal: Refusal = _refuses_nothing,
 ) -> Backend:
     """Portable Triton. The interpreter is slow, so on the CPU it runs only when named."""
+    return Backend("triton", target, _refusing(triton_refusal, dtypes, refusal), _on_gpus)
 
+
+def hopper_backend(
+    target: str,
+    dtypes: tuple[torch.dtype, ...] | None = None,
+    refusal: Refusal = _refuses_nothing,
+) -> Backend:
+    """Gluon kernels for sm90."""
+    return Backend("hopper", target, _refusing(gluon_refusal, dtypes, refusal), _gluon_runs)
+
+
+def _gluon_runs(device: torch.device) -> bool:
+    if not is_hopper(device):
+        return False
+    if reason := gluon_refusal(device):
+        warn_once(f"the hopper backend is off, so slower kernels run: {reason}")
+    return reason is None
+
+
+def _refusing(
+    device_refusal: Callable[[torch.device], str | None],
+    dtypes: tuple[torch.dtype, ...] | None,
+    refusal: Refusal,
+) -> Refusal:
     def refuse(device: torch.device, dtype: torch.dtype, **traits: Any) -> str | None:
-        if reason := triton_refusal(device):
+        if reason := device_refusal(device):
             return reason
         if dtypes is not None and dtype not in dtypes:
             return f"its dtype must be {' or '.join(map(str, dtypes))}, not {dtype}"
         return refusal(device, dtype, **traits)
 
-    return Backend("triton", target, refuse, _on_gpus)
+    return refuse
 
 
 class Operator:
@@ -75,6 +99,7 @@ class Operator:
     def __init__(self, name: str, *backends: Backend) -> None:
         self.name = name
         self.backends = {backend.name: backend for backend in backends}
+        self._selected: dict[tuple[Any, ...], tuple[str, Callable[..., Any], bool]] = {}
         _operators[name] = self
 
     def support(
@@ -99,12 +124,22 @@ class Operator:
     def select(
         self, name: str | None, device: torch.device, dtype: torch.dtype, **traits: Any
     ) -> Callable[..., Any]:
-        """The chosen backend's function, ready to be called on tensors of this device."""
-        backend = self.choose(name, device, dtype, **traits)
-        note_usage(self.name, backend.name)
-        if _on_gpus(device) and device.index != torch.accelerator.current_device_index():
-            return _on_device(backend.function, device)
-        return backend.function
+        """The chosen backend's function, ready to be called on tensors of this device.
+
+        The choice is remembered, so traits take few values: never a token count.
+        """
+        if name is not None and not isinstance(name, str):
+            self.choose(name, device, dtype)  # raises
+        key = (name, device, dtype, *traits.items())
+        if key not in self._selected:
+            backend = self.choose(name, device, dtype, **traits)
+            several_gpus = _on_gpus(device) and torch.accelerator.device_count() > 1
+            self._selected[key] = backend.name, backend.function, several_gpus
+        chosen, function, several_gpus = self._selected[key]
+        note_usage(self.name, chosen)
+        if several_gpus and device.index != torch.accelerator.current_device_index():
+            return _on_device(function, device)
+        return function
 
     def _fastest(self, device: torch.device, dtype: torch.dtype, traits: dict[str, Any]) -> Backend:
         refused = []

@@ -1,0 +1,48 @@
+"""Device functions for e4m3 values held as uint8. Importing this module imports Triton.
+
+sm80 has no e4m3 conversion, so each function has an integer path. NATIVE, from
+`Gpu.converts_e4m3`, picks the hardware's.
+"""
+
+import triton
+import triton.language as tl
+
+E4M3_MAX = tl.constexpr(448.0)
+
+
+@triton.jit
+def decode_e4m3(codes, NATIVE: tl.constexpr):
+    """The exact float16 value of each finite byte. Keep NaN in a scale, not in the bytes."""
+    if NATIVE:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        # Moved into float16's fields, subnormals included, a value is 2⁸ too small.
+        bits = codes.to(tl.uint16)
+        bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+        values = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0).to(tl.float16)
+    return values
+
+
+@triton.jit
+def encode_e4m3(x, NATIVE: tl.constexpr):
+    """The byte nearest to each float32: ties go to even, and ±448 is the limit."""
+    if NATIVE:
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), E4M3_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        # Floats near 2¹⁴ are 2⁻⁹ apart, as e4m3's subnormals are: the addition rounds for us.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        codes = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal) | sign)
+        codes = codes.to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def power_of_two_scale(amax):
+    """The least power of two that brings a positive, finite float32 `amax` within ±448."""
+    # 448 is 1.75 × 2⁸: a mantissa above 1.75 carries into the exponent.
+    exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
+    return (tl.maximum(exponent, 1) << 23).to(tl.float32, bitcast=True)

@@ -1,0 +1,1 @@
+"""Sparse MLA's Triton and Gluon kernels. Importing one imports Triton."""
