@@ -1,0 +1,1 @@
+"""twinhull for SGLang."""

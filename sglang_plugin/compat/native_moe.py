@@ -1,0 +1,37 @@
+"""Unquantised experts on the CUDA platform, from SGLang's two PyTorch implementations.
+
+On CUDA the models leave `routed_scaling_factor` to the expert kernel, and the PyTorch path drops
+it: log-probabilities move by 0.2 while greedy tokens stay the same. That path also reads token
+counts on the host, which a CUDA graph cannot record. Remove when it does neither.
+"""
+
+from typing import Any
+
+import torch
+
+from sglang_plugin.flags import PLATFORM
+
+
+def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
+    from sglang.srt.layers.moe.fused_moe_native import fused_moe_forward_native
+
+    config = method.moe_runner_config
+    if dispatch_output.hidden_states.is_cuda and torch.cuda.is_current_stream_capturing():
+        if config.gemm1_alpha is not None or hasattr(layer, "w13_weight_bias"):
+            raise NotImplementedError(
+                "twinhull: these experts cannot be captured on the twinhull platform; "
+                "pass --cuda-graph-backend-decode disabled"
+            )
+        output = fused_moe_forward_native(layer, dispatch_output)
+    else:
+        output = method.forward_native(layer, dispatch_output)
+    if config.routed_scaling_factor and not layer.should_fuse_routed_scaling_factor_in_topk:
+        output.hidden_states.mul_(config.routed_scaling_factor)
+    return output
+
+
+def register_experts() -> None:
+    from sglang.kernels.fused_op import BaseFusedOp
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    BaseFusedOp.register_oot_forward(UnquantizedFusedMoEMethod, forward_experts, PLATFORM)

@@ -1,0 +1,56 @@
+"""What SGLang needs in order to run without its compiled kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang_plugin.compat.hooks import around
+
+# SGLang asks its own platforms only after the plugins, so a plugin must ask them itself.
+DEVICE_PROBES = {
+    "CPU": "_is_cpu_available",
+    "CUDA": "_is_cuda_available",
+    "NPU": "_is_npu_available",
+    "ROCm": "_is_rocm_available",
+    "XPU": "_is_xpu_available",
+    "MUSA": "_is_musa_available",
+    "MPS": "_is_mps_available",
+    "MLU": "_is_mlu_available",
+}
+
+
+def stock_platform() -> str | None:
+    """The name of the platform that SGLang would pick with no plugin, if it has one."""
+    from sglang.srt import platforms
+
+    found = (name for name, probe in DEVICE_PROBES.items() if getattr(platforms, probe)())
+    return next(found, None)
+
+
+@around(
+    "layers.rotary_embedding.factory:get_rope_cpu",
+    *("head_size", "rotary_dim", "max_position", "base", "is_neox_style", "rope_scaling"),
+    *("dtype", "partial_rotary_factor", "device"),
+)
+def any_rope_on_the_cpu(get_rope_cpu: Callable[..., Any], *args: Any) -> Any:
+    """The CPU's factory builds only DeepSeek's YaRN, and asserts on GLM's plain RoPE.
+
+    Remove when get_rope_cpu falls back to get_rope.
+    """
+    from sglang.srt.layers.rotary_embedding.factory import get_rope
+
+    scaling = args[5]
+    if scaling and scaling.get("rope_type") == "deepseek_yarn":
+        return get_rope_cpu(*args)
+    return get_rope(*args[:-1])
+
+
+@around("layers.dual_gemm:DualGemm._select_mode", "self", "gate_up_proj", "hidden_size")
+def no_dual_gemm(select_mode: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Every dense MLP imports a CuTe DSL kernel on CUDA, whatever the platform.
+
+    Remove when DualGemm asks the platform.
+    """
+
+
+CPU_HOOKS = (any_rope_on_the_cpu,)
+CUDA_HOOKS = (no_dual_gemm,)

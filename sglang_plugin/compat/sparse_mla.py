@@ -1,0 +1,40 @@
+"""Taking SGLang's DeepSeek sparse attention off DeepGEMM and FlashMLA."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang_plugin.compat.hooks import around
+from sglang_plugin.flags import SPARSE_MLA_BACKEND
+
+
+@around("arg_groups.overrides:_dsa_kv_cache_dtype_default", "view")
+def keep_the_cache_dtype(resolve: Callable[[Any], dict], view: Any) -> dict:
+    """SGLang asks CUDA which cache its own kernels want, and forces bf16 or fp8 on any model.
+
+    Remove when this pass runs only for SGLang's `dsa` backend.
+    """
+    return {} if view.attention_backend == SPARSE_MLA_BACKEND else resolve(view)
+
+
+@around("arg_groups.overrides:_dsa_split_backend_resolution", "view")
+def choose_no_dsa_kernels(resolve: Callable[[Any], dict], view: Any) -> dict:
+    """SGLang asks CUDA which kernels to use, and on Blackwell they change the fp8 row layout.
+
+    Remove when this pass runs only for SGLang's `dsa` backend.
+    """
+    return {} if view.attention_backend == SPARSE_MLA_BACKEND else resolve(view)
+
+
+@around("layers.attention.dsa.dsa_fp4_indexer:dsa_indexer_cls")
+def use_our_indexer(stock_class: Callable[[], type]) -> type:
+    """The stock indexer needs DeepGEMM, and only out-of-tree platforms may override its forward.
+
+    Applied only in workers of our backend. Remove when an attention backend can name its indexer.
+    """
+    from sglang_plugin.sparse_mla.indexer import TwinhullIndexer
+
+    return TwinhullIndexer
+
+
+LAUNCHER_HOOKS = (keep_the_cache_dtype, choose_no_dsa_kernels)
+WORKER_HOOKS = (use_our_indexer,)

@@ -1,0 +1,39 @@
+"""Telling model workers which features the launcher configured."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang_plugin.compat.hooks import around
+
+_WORKER_ROLES = ("scheduler", "encoder")
+
+worker_callbacks: list[Callable[[Any], None]] = []
+
+
+@around("runtime_context:publish", "server_args", "role", "hf_config", "ranks")
+def announce_worker(publish: Callable[..., Any], server_args: Any, **kwargs: Any) -> Any:
+    """Plugins load before the arguments are known, and their errors are swallowed.
+
+    This is the first point where a worker knows its arguments, and where an error stops it.
+    Remove when SGLang calls general plugins back as a worker starts.
+    """
+    context = publish(server_args, **kwargs)
+    if kwargs["role"] in _WORKER_ROLES:
+        for callback in worker_callbacks:
+            callback(server_args)
+    return context
+
+
+def leave_note(server_args: Any, feature: str) -> None:
+    """Record an empty decision under the feature's name. Decisions travel to the workers."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    declare_resolution(server_args, f"twinhull:{feature}")
+
+
+def has_note(server_args: Any, feature: str) -> bool:
+    decisions = getattr(server_args, "_resolved_overrides", None) or ()
+    return any(source == f"twinhull:{feature}" for source, _ in decisions)
+
+
+HOOKS = (announce_worker,)

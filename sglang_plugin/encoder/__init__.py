@@ -1,0 +1,1 @@
+"""`--mm-attention-backend twinhull`: vision and audio towers on our encoder attention."""

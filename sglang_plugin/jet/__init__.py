@@ -1,0 +1,1 @@
+"""Jet-Nemotron, in place of SGLang's own."""

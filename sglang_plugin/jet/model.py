@@ -1,0 +1,145 @@
+"""Jet-Nemotron from SGLang's Qwen2 layers and the shared mixer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from sglang.srt.distributed import tensor_model_parallel_all_reduce
+from sglang.srt.hf_transformers import get_rope_config
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.pooler import Pooler, PoolingType
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.models.qwen2 import Qwen2Attention, Qwen2MLP
+from sglang.srt.runtime_context import get_parallel
+from torch import nn
+
+from sglang_plugin.jet.config import JetNemotronConfig
+from shared_ops.jet import JetMixer, SequenceBatch, load_checkpoint
+
+
+def _attention(config: JetNemotronConfig, layer_id: int, prefix: str) -> nn.Module:
+    rope_theta, rope_scaling = get_rope_config(config)
+    attention = Qwen2Attention(
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=config.attention_head_dim,
+        layer_id=layer_id,
+        rope_theta=rope_theta,
+        rope_scaling=rope_scaling,
+        max_position_embeddings=config.max_position_embeddings,
+        prefix=prefix,
+    )
+    if window := config.attention_window(layer_id):
+        attention.attn.sliding_window_size = window - 1  # a layer counts the earlier keys only
+    return attention
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: JetNemotronConfig, layer_id: int) -> None:
+        super().__init__()
+        hidden, prefix, parallel = config.hidden_size, f"model.layers.{layer_id}", get_parallel()
+        self.layer_id = layer_id
+        self.self_attn = (
+            JetMixer(hidden, config.jet_block, tp_size=parallel.tp_size, tp_rank=parallel.tp_rank)
+            if layer_id in config.linear_layer_ids
+            else _attention(config, layer_id, f"{prefix}.self_attn")
+        )
+        self.mlp = Qwen2MLP(
+            hidden, config.intermediate_size, config.hidden_act, prefix=f"{prefix}.mlp"
+        )
+        self.input_layernorm = RMSNorm(hidden, eps=config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(hidden, eps=config.rms_norm_eps)
+
+    def forward(
+        self,
+        positions: torch.Tensor,
+        hidden: torch.Tensor,
+        residual: torch.Tensor | None,
+        forward_batch: Any,
+        sequences: SequenceBatch,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if residual is None:
+            hidden, residual = self.input_layernorm(hidden), hidden
+        else:
+            hidden, residual = self.input_layernorm(hidden, residual)
+        if isinstance(self.self_attn, JetMixer):
+            states = get_attn_backend().linear_attn_backend.states(self.layer_id)
+            partial_sum = self.self_attn(hidden, *states, sequences)
+        else:
+            partial_sum = self.self_attn(positions, hidden, forward_batch)
+        hidden = tensor_model_parallel_all_reduce(partial_sum)
+        hidden, residual = self.post_attention_layernorm(hidden, residual)
+        return self.mlp(hidden), residual
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: JetNemotronConfig) -> None:
+        super().__init__()
+        self.embed_tokens = VocabParallelEmbedding(
+            config.vocab_size, config.hidden_size, prefix="model.embed_tokens"
+        )
+        layer_ids = range(config.num_hidden_layers)
+        self.layers = nn.ModuleList(DecoderLayer(config, layer_id) for layer_id in layer_ids)
+        self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+
+    def forward(
+        self, hidden: torch.Tensor, positions: torch.Tensor, forward_batch: Any
+    ) -> torch.Tensor:
+        sequences = get_attn_backend().linear_attn_backend.sequences(forward_batch)
+        residual = None
+        for layer in self.layers:
+            hidden, residual = layer(positions, hidden, residual, forward_batch, sequences)
+        return self.norm(hidden, residual)[0]
+
+
+class JetNemotronForCausalLM(nn.Module):
+    def __init__(
+        self, config: JetNemotronConfig, quant_config: Any = None, prefix: str = ""
+    ) -> None:
+        super().__init__()
+        if quant_config is not None:
+            raise ValueError("twinhull: Jet-Nemotron does not support quantised weights")
+        self.config = config
+        self.model = Decoder(config)
+        self.lm_head = (
+            self.model.embed_tokens
+            if config.tie_word_embeddings
+            else ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
+        )
+        self.logits_processor = LogitsProcessor(config)
+        self.pooler = Pooler(PoolingType.LAST, normalize=True)
+        self._has_weights = False
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
+
+    def get_attention_sliding_window_size(self) -> int | None:
+        """The Triton backend decodes over this many keys, the token's own included."""
+        return self.config.sliding_window_size
+
+    @torch.no_grad()
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        forward_batch: Any,
+        input_embeds: torch.Tensor | None = None,
+        get_embedding: bool = False,
+    ) -> Any:
+        embedded = self.model.embed_tokens(input_ids) if input_embeds is None else input_embeds
+        hidden = self.model(embedded, positions, forward_batch)
+        if get_embedding:
+            return self.pooler(hidden, forward_batch)
+        return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """A checkpoint must be whole; later updates may come a few tensors at a time."""
+        load_checkpoint(self, self.config, weights, partial=self._has_weights)
+        self.post_load_weights()
+
+    def post_load_weights(self) -> None:
+        """SGLang calls this itself after loaders that bypass `load_weights`."""
+        self._has_weights = True

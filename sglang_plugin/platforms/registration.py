@@ -1,0 +1,43 @@
+"""The hooks that the twinhull platform needs, whichever model it serves."""
+
+from typing import Any
+
+from sglang_plugin import options
+from sglang_plugin.compat import window_pool
+from sglang_plugin.compat.hooks import apply_hooks
+from sglang_plugin.compat.native_moe import register_experts
+from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
+from sglang_plugin.flags import PLATFORM
+
+_NAME = "the twinhull platform"
+
+
+def active_device() -> str | None:
+    """The twinhull platform's device type, or None on any other platform."""
+    from sglang.srt.platforms import current_platform
+
+    ours = current_platform.get_dispatch_key_name() == PLATFORM
+    return current_platform.device_type if ours else None
+
+
+def declare() -> None:
+    pass
+
+
+def request(server_args: Any) -> str | None:
+    return _NAME if active_device() else None
+
+
+def configure(server_args: Any) -> None:
+    options.refuse_options(server_args, _NAME, {"device": (active_device(),)})
+    options.disable_graphs(server_args, _NAME, "prefill")
+    if active_device() == "cpu":
+        options.disable_graphs(server_args, _NAME, "decode")
+
+
+def install() -> None:
+    if active_device() == "cpu":
+        apply_hooks(CPU_HOOKS + window_pool.HOOKS)
+    elif active_device() == "cuda":
+        apply_hooks(CUDA_HOOKS)
+        register_experts()

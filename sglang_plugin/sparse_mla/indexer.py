@@ -1,0 +1,94 @@
+"""The indexer layer: the checkpoint's projections, in front of our key cache and top-k."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.layernorm import LayerNorm
+from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.layers.rotary_embedding import get_rope_wrapper
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_device
+from torch import nn
+
+from shared_ops import indexer_topk, quantize_index_queries, write_index_cache
+
+
+class TwinhullIndexer(nn.Module):
+    """Takes the arguments and parameter names of SGLang's `Indexer`.
+
+    It leaves out that class's Hadamard rotation and constant score scales, which do not change
+    the order of the scores.
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden_size: int,
+        index_n_heads: int,
+        index_head_dim: int,
+        rope_head_dim: int,
+        index_topk: int,
+        q_lora_rank: int,
+        max_position_embeddings: int,
+        rope_theta: float,
+        rope_scaling: dict[str, Any] | None,
+        is_neox_style: bool,
+        prefix: str,
+        quant_config: Any,
+        config: Any,
+        **unused: Any,
+    ) -> None:
+        super().__init__()
+        self.head_dim, self.rope_dim, self.index_topk = index_head_dim, rope_head_dim, index_topk
+
+        def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
+            return ReplicatedLinear(
+                inputs, outputs, bias=False, quant_config=quantization, prefix=f"{prefix}.{name}"
+            )
+
+        key_quantization = None if getattr(config, "index_wk_unquantized", False) else quant_config
+        self.wq_b = linear("wq_b", q_lora_rank, index_n_heads * index_head_dim, quant_config)
+        self.wk = linear("wk", hidden_size, index_head_dim, key_quantization)
+        self.weights_proj = linear("weights_proj", hidden_size, index_n_heads, None)
+        eps = getattr(config, "index_k_norm_eps", None) or 1e-6
+        self.k_norm = LayerNorm(index_head_dim, eps=eps, dtype=torch.float32)
+        self.rotary_emb = get_rope_wrapper(
+            rope_head_dim,
+            rotary_dim=rope_head_dim,
+            max_position=max_position_embeddings,
+            base=rope_theta,
+            rope_scaling=rope_scaling,
+            is_neox_style=is_neox_style,
+            device=get_device().device,
+        )
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        q_lora: torch.Tensor,
+        positions: torch.Tensor,
+        forward_batch: Any,
+        layer_id: int,
+        return_indices: bool = True,
+    ) -> torch.Tensor:
+        """Caches this batch's keys. Returns int32 [tokens, top-k] cache slots, padded with -1."""
+        if forward_batch.forward_mode.is_idle():
+            return x.new_full((len(x), self.index_topk), -1, dtype=torch.int32)
+        q = self.wq_b(q_lora)[0].unflatten(-1, (-1, self.head_dim))
+        k = self.k_norm(self.wk(x)[0])
+        q_rope, k_rope = q[..., : self.rope_dim], k[:, None, : self.rope_dim]
+        q_rope[:], k_rope[:] = self.rotary_emb(positions, q_rope, k_rope)
+
+        backend = get_attn_backend()
+        cache, tokens = backend.index_cache(layer_id), backend.forward_metadata
+        write_index_cache(k, cache, forward_batch.out_cache_loc)
+        return indexer_topk(
+            *quantize_index_queries(q, self.weights_proj(x)[0]),
+            cache,
+            tokens.block_table,
+            tokens.request_ids,
+            tokens.key_counts,
+            self.index_topk,
+            max_keys=tokens.max_keys,
+            as_slots=True,
+        )

@@ -1,0 +1,77 @@
+"""Real SGLang servers for the tests: on the twinhull platform's CPU or GPU."""
+
+import pkgutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.support.logprobs import Answer
+from tests.support.server import Server
+
+_MODELS_IN_USE = {"deepseek_v2", "glm4_moe", "llama", "qwen2_5_vl", "jet_nemotron"}
+_SMALL_GPU_POOLS = (
+    *("--max-total-tokens", 16384, "--max-mamba-cache-size", 48, "--max-running-requests", 16),
+    *("--mem-fraction-static", 0.9),
+)
+
+
+def _unused_models():
+    """SGLang imports its hundreds of models in order to find one."""
+    folder = Path(find_spec("sglang").origin).parent / "srt" / "models"
+    return {module.name for module in pkgutil.iter_modules([str(folder)])} - _MODELS_IN_USE
+
+
+class SglangServer(Server):
+    """`sglang serve`. Unless `as_user`, with shortcuts that save most of its start-up time."""
+
+    def __init__(self, model, *flags, gpu=False, as_user=False, env=None):
+        env = dict(env or {})
+        if gpu:
+            env |= {"SGLANG_PLATFORM": "twinhull", "TRITON_F32_DEFAULT": "ieee"}
+            flags = (*_SMALL_GPU_POOLS, *flags)
+        else:
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        module = "sglang.cli.main"
+        if not as_user:
+            env["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(_unused_models())
+        if not as_user and not gpu:
+            module = "tests.sglang_plugin.forking"
+            env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
+        if "--tp" in flags:
+            env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
+        flags = ("--model-path", model, "--enable-cache-report", *flags)
+        super().__init__([sys.executable, "-m", module, "serve", *flags], env)
+
+    def generate(self, prompts, max_tokens, prompt_logprobs=False, **request):
+        """Greedy answers to lists of token ids, which the scheduler receives together."""
+        replies = self.post(
+            "/generate",
+            input_ids=prompts,
+            sampling_params={"temperature": 0, "max_new_tokens": max_tokens, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=0 if prompt_logprobs else -1,
+            **request,
+        )
+        return [
+            _answer(prompt, reply["meta_info"], prompt_logprobs)
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+
+    def flush_cache(self):
+        self.request("/flush_cache?timeout=60").raise_for_status()
+
+    def replayed_graphs(self):
+        """Whether every logged decode step was a CUDA graph's replay."""
+        steps = [line for line in self.log().splitlines() if "Decode batch" in line]
+        return bool(steps) and all("cuda graph: True" in step for step in steps)
+
+
+def _answer(prompt, info, prompt_logprobs):
+    scored_prompt = [entry[0] for entry in info["input_token_logprobs"][1:]]
+    return Answer(
+        prompt=list(prompt),
+        tokens=[entry[1] for entry in info["output_token_logprobs"]],
+        logprobs=[entry[0] for entry in info["output_token_logprobs"]],
+        prompt_logprobs=scored_prompt if prompt_logprobs else None,
+        cached_tokens=info["cached_tokens"],
+    )

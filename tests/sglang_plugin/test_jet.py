@@ -1,0 +1,90 @@
+"""Jet-Nemotron through real SGLang, against the authors' outputs."""
+
+import pytest
+
+from tests.cases import jet_nemotron as jet
+from tests.cases.jet_formulas import model_logprobs
+from tests.sglang_plugin.harness import SglangServer
+from tests.support.logprobs import assert_matches
+
+pytestmark = pytest.mark.slow
+
+FLOAT32 = ("--dtype", "float32")
+LONGEST = jet.PROMPTS[-1]
+
+
+def answers_alone(server):
+    return [server.generate([prompt], jet.NEW_TOKENS, True)[0] for prompt in jet.PROMPTS]
+
+
+def answers_together(server):
+    return server.generate(jet.PROMPTS, jet.NEW_TOKENS, True)
+
+
+def answer_after_prefix_hit(server):
+    """A recurrent state is cached where a request ended, so one must end inside the prompt."""
+    server.flush_cache()
+    server.generate([LONGEST[:200]], 1)
+    (answer,) = server.generate([LONGEST], jet.NEW_TOKENS)
+    assert answer.cached_tokens == 200
+    return answer
+
+
+class TestOneRank:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls):
+        with SglangServer(jet.TINY, *FLOAT32, "--chunked-prefill-size", 64, as_user=True) as server:
+            yield server
+
+    def test_alone(self, server):
+        jet.assert_reproduces(answers_alone(server))
+        assert server.usage() == {("jet_core", "reference")}
+
+    def test_batched_in_reused_slots(self, server):
+        for _ in range(2):
+            server.flush_cache()
+            jet.assert_reproduces(answers_together(server))
+
+    def test_prefix_hit(self, server):
+        jet.assert_reproduces([answer_after_prefix_hit(server)])
+
+    def test_openai_endpoint(self, server):
+        jet.assert_reproduces([server.complete(LONGEST, jet.NEW_TOKENS, prompt_logprobs=True)])
+
+    def test_window_layers_have_their_own_pool(self, server):
+        assert "SWA KV Cache is allocated" in server.log()
+
+
+def test_two_ranks_in_chunks_of_seven_with_a_window_pool_smaller_than_the_prompt():
+    pools = ("--max-total-tokens", 1024, "--swa-full-tokens-ratio", 0.2)
+    with SglangServer(jet.TINY, *FLOAT32, *pools, "--tp", 2, "--chunked-prefill-size", 7) as server:
+        jet.assert_reproduces([*answers_together(server), answer_after_prefix_hit(server)])
+        assert server.usage() == {("jet_core", "reference")}
+        assert server.stop()
+
+
+def test_untied_embeddings_with_overlapped_mixed_batches(tmp_path):
+    folder = jet.write_untied(tmp_path)
+    flags = ("--disable-radix-cache", "--enable-mixed-chunk", "--chunked-prefill-size", 32)
+    with SglangServer(folder, *FLOAT32, *flags) as server:
+        for answer in server.generate(jet.PROMPTS, jet.NEW_TOKENS):
+            assert_matches(answer, model_logprobs(folder, answer.sequence))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "flags"),
+    [("float32", ()), ("bfloat16", ()), ("bfloat16", ("--disable-radix-cache",))],
+    ids=["float32", "bfloat16", "overlapped"],
+)
+def test_on_triton_with_decode_graphs(dtype, flags):
+    check = jet.assert_reproduces if dtype == "float32" else jet.assert_reproduces_in_bf16
+    options = ("--dtype", dtype, "--chunked-prefill-size", 64, "--decode-log-interval", 1)
+    with SglangServer(jet.TINY, *options, *flags, gpu=True) as server:
+        answers = answers_alone(server) + answers_together(server)
+        if not flags:
+            answers.append(answer_after_prefix_hit(server))
+        print("error:", check(answers))
+        assert server.usage() == {("jet_core", "triton")}
+        assert server.replayed_graphs()

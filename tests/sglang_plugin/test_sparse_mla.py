@@ -1,0 +1,58 @@
+"""DeepSeek V3.2 and GLM-5 through real SGLang, against transformers."""
+
+import pytest
+import torch
+
+from tests.cases import sparse_mla_reference as reference
+from tests.cases.sparse_mla import FAMILIES, checkpoint
+from tests.sglang_plugin.harness import SglangServer
+
+pytestmark = pytest.mark.slow
+
+FLAGS = ("--attention-backend", "twinhull_sparse_mla", "--chunked-prefill-size", 64)
+FP8_CACHE = ("--kv-cache-dtype", "fp8_e4m3")
+OPERATORS = {"sparse_mla_attention", "write_mla_cache", "write_index_cache", "indexer_topk"}
+
+
+def answers(server, family):
+    """The batch, whose longest prompt takes three chunks; then that prompt from the cache."""
+    prompts = reference.prompts(family)
+    batch = server.generate(prompts, reference.NEW_TOKENS, prompt_logprobs=True)
+    repeated = server.complete(prompts[0], reference.NEW_TOKENS)
+    assert repeated.cached_tokens == 128
+    return [*batch, repeated]
+
+
+def backends_of(server):
+    used = {(operator, backend) for operator, backend in server.usage() if operator in OPERATORS}
+    assert {operator for operator, _ in used} == OPERATORS
+    return {backend for _, backend in used}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("deepseek_v32", ("--tp", 2)), ("glm_moe_dsa", ())], ids=FAMILIES
+)
+def test_float32_matches_transformers(family, ranks):
+    with SglangServer(checkpoint(family), *FLAGS, "--dtype", "float32", *ranks) as server:
+        for answer in answers(server, family):
+            reference.assert_matches(family, answer)
+        assert backends_of(server) == {"reference"}
+        assert server.stop()
+
+
+def test_fp8_cache_is_as_close_as_its_rounding_allows():
+    family = "deepseek_v32"
+    with SglangServer(checkpoint(family), *FLAGS, *FP8_CACHE) as server:
+        reference.assert_close(family, answers(server, family), torch.bfloat16, fp8_cache=True)
+        assert backends_of(server) == {"reference"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [(), FP8_CACHE], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_triton_with_decode_graphs(family, cache):
+    flags = (*FLAGS, *cache, "--decode-log-interval", 1)
+    with SglangServer(checkpoint(family), *flags, gpu=True) as server:
+        reference.assert_close(family, answers(server, family), fp8_cache=bool(cache))
+        assert backends_of(server) <= {"triton", "hopper"}
+        assert server.replayed_graphs()
