@@ -1,0 +1,131 @@
+"""The Jet operators beside flash-linear-attention (fla), in bf16 with a float32 state."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.harness import Case, assert_near
+from benchmarks.rivals import rival_module
+from shared_ops import gated_delta_rule
+from shared_ops.jet import JetWeights, SequenceBatch, jet_core
+from shared_ops.jet.layout import projection_layout
+
+TAPS = 4
+TOLERANCE = 1e-2
+
+
+class Layer(NamedTuple):
+    name: str
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+JET_2B, JET_4B = Layer("2B", 12, 96, 256), Layer("4B", 16, 128, 256)
+
+
+def cases() -> Iterator[Case]:
+    for sequences, length in ((1, 16384), (8, 2048), (64, 200)):
+        yield recurrence_case(JET_2B, sequences, length)
+    yield recurrence_case(JET_4B, 1, 16384)
+    for batch in (1, 32, 256):
+        yield recurrence_case(JET_2B, batch, 1)
+    for batch in (1, 32, 100, 256):
+        yield fused_decode_case(JET_2B, batch)
+    yield fused_decode_case(JET_4B, 32)
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def _batch(sequences: int, length: int) -> SequenceBatch:
+    index = torch.arange(sequences + 1, dtype=torch.int32, device="cuda")
+    return SequenceBatch(index * length, index[:-1], index[:-1] >= 0)
+
+
+def recurrence_case(layer: Layer, sequences: int, length: int) -> Case:
+    _, heads, key_dim, value_dim = layer
+    tokens = sequences * length
+    q, k, v = (_random(tokens, heads, size) for size in (key_dim, key_dim, value_dim))
+    g, beta = -torch.rand(tokens, heads, device="cuda") / 10, _random(tokens, heads).sigmoid()
+    state = torch.randn(sequences, heads, value_dim, key_dim, device="cuda")
+    cu_seqlens, state_slots, has_state, _ = _batch(sequences, length)
+
+    def run(pool: torch.Tensor, backend: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        out = gated_delta_rule(
+            q, k, v, g, beta, pool,
+            cu_seqlens=cu_seqlens, state_slots=state_slots, has_state=has_state, backend=backend,
+        )  # fmt: skip
+        return out, pool
+
+    q_, k_, v_, g_, beta_ = (x.unflatten(0, (sequences, length)) for x in (q, k, v, g, beta))
+    keys_first = state.mT.contiguous()
+
+    def fla() -> tuple[torch.Tensor, torch.Tensor]:
+        ops = rival_module("fla.ops.gated_delta_rule")
+        op = ops.chunk_gated_delta_rule if length > 1 else ops.fused_recurrent_gated_delta_rule
+        out, final = op(
+            q_, k_, v_, g=g_, beta=beta_,
+            initial_state=keys_first, output_final_state=True, use_qk_l2norm_in_kernel=True,
+        )  # fmt: skip
+        return out.flatten(0, 1), final.mT
+
+    expected = run(state.clone(), "reference")
+    work = f"prefill {sequences} × {length}" if length > 1 else f"decode, batch {sequences}"
+    return Case(
+        name=f"{layer.name} gated delta rule {work}",
+        ours=lambda: run(state),
+        rivals={"fla": fla},
+        check=lambda contender, results: _check(contender, results, expected),
+        flops=6 * v.numel() * key_dim,
+        memory_bytes=2 * (q.nbytes + v.nbytes + state.nbytes),
+    )
+
+
+def fused_decode_case(layer: Layer, sequences: int) -> Case:
+    """Ours also generates the taps, convolves and normalises. fla runs the recurrence alone."""
+    _, heads, key_dim, value_dim = layer
+    channels = heads * value_dim
+    features = channels // 8
+    projected = _random(sequences, projection_layout(heads, key_dim, value_dim, features).width)
+    weights = JetWeights(
+        taps_weight=_random(channels * TAPS, features) * features**-0.5,
+        taps_bias=_random(channels * TAPS),
+        a_log=_random(heads).float(),
+        dt_bias=_random(heads).float() - 4,
+        norm_weight=_random(value_dim),
+        norm_eps=1e-5,
+    )
+    windows = _random(sequences, TAPS - 1, channels).mT
+    state = torch.randn(sequences, heads, value_dim, key_dim, device="cuda")
+    batch = _batch(sequences, 1)
+
+    def run(*pools: torch.Tensor, backend: str | None = None) -> tuple[torch.Tensor, ...]:
+        return jet_core(projected, weights, pools[0], pools[1], batch, backend=backend), *pools
+
+    expected = run(windows.clone(), state.clone(), backend="reference")
+    recurrence = recurrence_case(layer, sequences, 1)
+
+    def check(contender: str, results: Any) -> None:
+        if contender == "twinhull":
+            _check(contender, results, expected)
+        else:
+            recurrence.check(contender, results)
+
+    return Case(
+        name=f"{layer.name} convolution, recurrence and norm, batch {sequences}",
+        ours=lambda: run(windows, state),
+        rivals={"fla, recurrence alone": recurrence.rivals["fla"]},
+        check=check,
+        flops=2 * sequences * weights.taps_weight.numel(),
+        memory_bytes=2 * (state.nbytes + windows.nbytes)
+        + weights.taps_weight.nbytes
+        + projected.nbytes,
+    )
+
+
+def _check(contender: str, results: Any, expected: tuple[torch.Tensor, ...]) -> None:
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(contender, result, wanted, TOLERANCE)

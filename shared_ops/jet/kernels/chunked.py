@@ -1,0 +1,218 @@
+"""The gated delta rule a chunk at a time, for sequences of more than one token.
+
+Within a chunk, let γ be the decay since its start, D[t, s] = γ[t] / γ[s] for s ≤ t, and
+T = (I + strictly_lower(β D ∘ K Kᵀ))⁻¹ β. With S the state at the chunk's start:
+
+    R = V − γ K Sᵀ                              what the state does not predict
+    O = γ Q Sᵀ + reads R,                       reads = (D ∘ Q Kᵀ) T
+    S = γ[last] S + (writes R)ᵀ K,              writes = D[last] T
+
+`prepare_chunks` does all that is free of S, for every chunk at once. `scan_chunks` is then the only
+serial part, and keeps S in registers. Per token and head, the scratch row between them holds
+γ q, k, reads and writes. Keys are split into a tile of BLOCK_K and, with two KEY_TILES, one of half
+that, so that K = 96 is not padded to 128.
+"""
+
+import triton
+import triton.language as tl
+
+from shared_ops.jet.kernels.common import (
+    batch_kernel,
+    gates,
+    inverse_length,
+    load_sequence,
+    silu,
+)
+from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
+
+# A stronger decay erases the state no better, and would blur the running sum of the later ones.
+_STRONGEST_DECAY = tl.constexpr(-30.0)
+
+
+@triton.jit
+def _locate(index, cu_seqlens, num_decodes, sequences, CHUNK: tl.constexpr):
+    """The sequence of chunk `index`, and the chunk's number within it.
+
+    Sequence s numbers its chunks from cu_seqlens[s] // CHUNK + s − num_decodes. That leaves gaps,
+    but needs no table and no length on the host.
+    """
+    low, span = num_decodes, sequences - num_decodes
+    while span > 1:
+        half = span // 2
+        first = tl.load(cu_seqlens + low + half) // CHUNK + low + half - num_decodes
+        low = tl.where(first <= index, low + half, low)
+        span -= half
+    return low, index - (tl.load(cu_seqlens + low) // CHUNK + low - num_decodes).to(tl.int32)
+
+
+@triton.jit
+def _key_columns(TILE: tl.constexpr, BLOCK_K: tl.constexpr):
+    return TILE * BLOCK_K + tl.arange(0, BLOCK_K >> TILE)
+
+
+@triton.jit
+def _unit_rows(
+    rows, present, K: tl.constexpr, BLOCK_K: tl.constexpr, KEY_TILES: tl.constexpr,
+    ACTIVATE: tl.constexpr,
+):  # fmt: skip
+    tiles, squares = (), tl.zeros(present.shape, tl.float32)
+    for i in tl.static_range(KEY_TILES):
+        column = _key_columns(i, BLOCK_K)
+        tile = tl.load(rows[:, None] + column, mask=present[:, None] & (column < K), other=0.0)
+        tile = silu(tile.to(tl.float32)) if ACTIVATE else tile.to(tl.float32)
+        tiles += (tile,)
+        squares += tl.sum(tile * tile, 1)
+    scale = inverse_length(squares)[:, None]
+    return [narrow(tile * scale, rows.dtype.element_ty) for tile in tiles]
+
+
+@triton.jit
+def _invert(lower, CHUNK: tl.constexpr):
+    """(I + lower)⁻¹ by block substitution, doubling the inverted diagonal blocks at each step."""
+    t = tl.arange(0, CHUNK)
+    apart = t[:, None] ^ t  # below `size` within a diagonal block of that size
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower.to(tl.float32), 0.0))
+    for level in tl.static_range(1, 6):
+        if 1 << level < CHUNK:
+            blocks = inverse.to(lower.dtype)
+            coupling = tl.where(apart >> level == 1, -dot(blocks, lower), 0.0)
+            inverse = dot(coupling.to(lower.dtype), blocks, inverse)
+    return inverse
+
+
+@batch_kernel
+def prepare_chunks(
+    q, k, g, beta, a_log, dt_bias, scratch, decays, cu_seqlens, state_slots, has_state,
+    tokens, sequences, num_decodes,
+    q_stride, q_head_stride, k_stride, k_head_stride, g_stride, beta_stride,
+    HEADS: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, KEY_TILES: tl.constexpr,
+    CHUNK: tl.constexpr,
+):  # fmt: skip
+    """With `a_log`, the inputs are a Jet layer's raw projections, and are activated here."""
+    index, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
+    sequence, chunk = _locate(index, cu_seqlens, num_decodes, sequences, CHUNK)
+    start, end, slot, _ = load_sequence(
+        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
+    )
+    if (slot < 0) | (end - start < 2) | (chunk < 0) | (start + chunk * CHUNK >= end):
+        return
+    dtype: tl.constexpr = scratch.dtype.element_ty
+    # The inverse's entries are at most about 1, so float16's extra precision comes free.
+    solving: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    raw: tl.constexpr = a_log is not None
+    keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
+    t = tl.arange(0, CHUNK)
+    token = (start + chunk * CHUNK + t).to(tl.int64)
+    present = token < end
+
+    log_decay = tl.load(g + token * g_stride + head, mask=present, other=0.0).to(tl.float32)
+    strength = tl.load(beta + token * beta_stride + head, mask=present, other=0.0).to(tl.float32)
+    keys = _unit_rows(
+        k + token * k_stride + head * k_head_stride, present, K, BLOCK_K, KEY_TILES, raw
+    )
+    queries = _unit_rows(
+        q + token * q_stride + head * q_head_stride, present, K, BLOCK_K, KEY_TILES, raw
+    )
+    if raw:
+        log_decay, strength = gates(log_decay, strength, a_log + head, dt_bias + head)
+    log_decay = tl.where(log_decay < _STRONGEST_DECAY, _STRONGEST_DECAY, log_decay)
+    log_decay = tl.where(present, log_decay * LOG2_E, 0.0)
+    running = tl.cumsum(log_decay, 0)
+    gamma = tl.exp2(running)
+    tl.store(decays + (index.to(tl.int64) * HEADS + head) * CHUNK + t, gamma)
+
+    rows = scratch + (token[:, None] * HEADS + head) * (2 * keys_width + 2 * CHUNK)
+    key_products = tl.zeros((CHUNK, CHUNK), tl.float32)
+    query_products = tl.zeros((CHUNK, CHUNK), tl.float32)
+    for i in tl.static_range(KEY_TILES):
+        column = _key_columns(i, BLOCK_K)
+        decayed = narrow(queries[i].to(tl.float32) * gamma[:, None], dtype)
+        tl.store(rows + column, decayed, mask=present[:, None])
+        tl.store(rows + keys_width + column, keys[i], mask=present[:, None])
+        key_products = dot(keys[i], tl.trans(keys[i]), key_products)
+        query_products = dot(queries[i], tl.trans(keys[i]), query_products)
+
+    between = tl.where(t[:, None] >= t, tl.exp2(running[:, None] - running), 0.0)
+    scores = (between * query_products).to(solving)
+    lower = tl.where(t[:, None] > t, strength[:, None] * between * key_products, 0.0)
+    inverse = _invert(lower.to(solving), CHUNK)
+    reads = dot(scores, inverse.to(solving)) * strength
+    writes = tl.exp2(tl.sum(log_decay) - running)[:, None] * inverse * strength
+    tl.store(rows + 2 * keys_width + t, narrow(reads, dtype), mask=present[:, None])
+    tl.store(rows + 2 * keys_width + CHUNK + t, narrow(writes, dtype), mask=present[:, None])
+
+
+@batch_kernel
+def scan_chunks(
+    v, scratch, decays, state, out, cu_seqlens, state_slots, has_state,
+    tokens, sequences, slots, num_decodes, v_stride, v_head_stride, out_stride, slot_stride,
+    HEAD_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, KEY_TILES: tl.constexpr,
+    CHUNK: tl.constexpr, V: tl.constexpr, BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    """Tiles are [values, tokens], so the state and R feed the tensor cores from registers."""
+    blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    program = tl.program_id(0)
+    sequence = num_decodes + program // (blocks * HEADS)
+    head = (program // blocks % HEADS).to(tl.int64)
+    start, end, slot, resumes = load_sequence(
+        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
+    )
+    if (slot < 0) | (slot >= slots) | (end - start < 2):
+        return
+    dtype: tl.constexpr = scratch.dtype.element_ty
+    keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
+    width: tl.constexpr = 2 * keys_width + 2 * CHUNK
+    t = tl.arange(0, CHUNK)
+    value = (program % blocks * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
+    state += slot * slot_stride + head * HEAD_STRIDE + value.to(tl.int64) * ROW_STRIDE
+    tiles = ()
+    for i in tl.static_range(KEY_TILES):
+        column = _key_columns(i, BLOCK_K)
+        tile = tl.load(state + column, mask=resumes & (value < V) & (column < K), other=0.0)
+        tiles += (tile.to(tl.float32),)
+
+    decays += ((start // CHUNK + sequence - num_decodes).to(tl.int64) * HEADS + head) * CHUNK
+    scratch += (start.to(tl.int64) * HEADS + head) * width
+    v += start.to(tl.int64) * v_stride + head * v_head_stride
+    out += start.to(tl.int64) * out_stride + head * V
+    next_decay = tl.load(decays + CHUNK - 1)
+    for done in range(0, end - start, CHUNK):
+        present = t < end - start - done
+        rows = scratch + t[:, None] * (HEADS * width)
+        real = (value < V) & present
+        values = tl.load(v + t.to(tl.int64) * v_stride + value, mask=real, other=0.0)
+        gamma = tl.load(decays + t)
+        decay = next_decay
+        decays += HEADS * CHUNK
+        next_decay = tl.load(decays + CHUNK - 1, mask=done + CHUNK < end - start, other=0.0)
+
+        keys, narrowed = (), [narrow(tile, dtype) for tile in tiles]
+        recalled = tl.zeros((BLOCK_V, CHUNK), tl.float32)
+        for i in tl.static_range(KEY_TILES):
+            column = keys_width + _key_columns(i, BLOCK_K)
+            keys += (tl.load(rows + column, mask=present[:, None], other=0.0),)
+            recalled = dot(narrowed[i], tl.trans(keys[i]), recalled)
+        result = tl.zeros((BLOCK_V, CHUNK), tl.float32)
+        for i in tl.static_range(KEY_TILES):
+            queries = tl.load(rows + _key_columns(i, BLOCK_K), mask=present[:, None], other=0.0)
+            result = dot(narrowed[i], tl.trans(queries), result)
+        residual = narrow(values.to(tl.float32) - gamma * recalled, dtype)
+        reads = tl.load(rows + 2 * keys_width + t, mask=present[:, None], other=0.0)
+        writes = tl.load(rows + 2 * keys_width + CHUNK + t, mask=present[:, None], other=0.0)
+        result = dot(residual, tl.trans(reads), result)
+        written = narrow(dot(residual, tl.trans(writes)), dtype)
+        updated = ()
+        for i in tl.static_range(KEY_TILES):
+            updated += (dot(written, keys[i], tiles[i] * decay),)
+        tiles = updated
+        result = narrow(result * K**-0.5, dtype)
+        tl.store(out + t.to(tl.int64) * out_stride + value, result, mask=real)
+        scratch += CHUNK * HEADS * width
+        v += CHUNK * tl.cast(v_stride, tl.int64)
+        out += CHUNK * tl.cast(out_stride, tl.int64)
+
+    for i in tl.static_range(KEY_TILES):
+        column = _key_columns(i, BLOCK_K)
+        tile = narrow(tiles[i], state.dtype.element_ty)
+        tl.store(state + column, tile, mask=(value < V) & (column < K))

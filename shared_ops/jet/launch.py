@@ -1,0 +1,299 @@
+"""The Jet operators' `triton` backend: which kernels run, on what grid."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from shared_ops.jet import tuning
+from shared_ops.jet.batch import SequenceBatch
+from shared_ops.jet.core import JetWeights
+from shared_ops.jet.kernels.chunked import prepare_chunks, scan_chunks
+from shared_ops.jet.kernels.conv import advance_windows, convolve
+from shared_ops.jet.kernels.norm import normalize
+from shared_ops.jet.kernels.step import delta_step, fused_step
+from shared_ops.jet.layout import ProjectionLayout, projection_layout
+from shared_ops.runtime.checks import dense_rows
+from shared_ops.runtime.devices import gpu_of
+from shared_ops.runtime.launch import Launcher
+
+_WINDOW_CHANNELS = 256
+_NORM_TILE = 4096
+
+
+class _Batch(NamedTuple):
+    arguments: tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, int]  # as every kernel's
+    tokens: int
+    sequences: int
+    decodes: int  # leading sequences that are stepped, whatever their length
+
+    @property
+    def decoding(self) -> bool:
+        return self.decodes == self.sequences
+
+
+class _Pool(NamedTuple):
+    """A state pool's shape and strides within one slot."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _pool(state: torch.Tensor) -> _Pool:
+    return _Pool(state.shape[1:], state.stride()[1:])
+
+
+def _batch(batch: SequenceBatch, tokens: int) -> _Batch:
+    cu_seqlens, state_slots, has_state, decodes = batch
+    sequences = state_slots.shape[0]
+    tensors = cu_seqlens.contiguous(), state_slots.contiguous(), has_state.contiguous()
+    decodes = sequences if tokens <= sequences else min(decodes, sequences)
+    return _Batch((*tensors, tokens, sequences), tokens, sequences, decodes)
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _window_constants(windows: _Pool) -> tuning.Tuning:
+    taps = windows.shape[1] + 1
+    return {
+        "CHANNEL_STRIDE": windows.strides[0],
+        "AGE_STRIDE": windows.strides[1],
+        "W": taps,
+    }
+
+
+def _state_constants(state: _Pool) -> tuning.Tuning:
+    names = ("HEADS", "V", "K", "HEAD_STRIDE", "ROW_STRIDE")
+    return dict(zip(names, (*state.shape, *state.strides[:2]), strict=True))
+
+
+@cache
+def _convolver(
+    device: torch.device,
+    dtype: torch.dtype,
+    windows: _Pool,
+    features: int,
+    decoding: bool,
+    columns: tuple[int, int],
+) -> tuple[Launcher, int, int]:
+    gpu, (channels, kept) = gpu_of(device), windows.shape
+    tiles = tuning.convolve(gpu, dtype, features, kept + 1, decoding)
+    launcher = Launcher(
+        convolve,
+        **_window_constants(windows) | tiles,
+        X_COLUMN=columns[0],
+        FEATURES_COLUMN=columns[1],
+        CHANNELS=channels,
+        R=features,
+        ACTIVATE=decoding,
+        OVERLAP=tuning.overlaps_launches(gpu),
+    )
+    return launcher, tiles["BLOCK_T"], _blocks(channels, tiles["BLOCK_C"])
+
+
+def _convolve(
+    x: torch.Tensor,
+    features: torch.Tensor,
+    columns: tuple[int, int],
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    windows: torch.Tensor,
+    batch: _Batch,
+    out: torch.Tensor,
+) -> None:
+    """`columns` says where x and the features start in their rows: a view costs host time."""
+    weight, width = dense_rows(weight), weight.shape[1]
+    if not batch.decoding:  # once, instead of once for each block of channels
+        features, columns = F.silu(features.narrow(1, columns[1], width)), (columns[0], 0)
+    launch, block, channel_blocks = _convolver(
+        x.device, x.dtype, _pool(windows), width, batch.decoding, columns
+    )
+    launch(
+        (_blocks(batch.tokens, block) * channel_blocks,),
+        x, features, weight, bias.contiguous(), windows, out, *batch.arguments, windows.shape[0],
+        x.stride(0), features.stride(0), weight.stride(0), out.stride(0), windows.stride(0),
+    )  # fmt: skip
+
+
+@cache
+def _window_advancer(windows: _Pool) -> Launcher:
+    constants = _window_constants(windows)
+    return Launcher(
+        advance_windows, **constants, CHANNELS=windows.shape[0], BLOCK_C=_WINDOW_CHANNELS
+    )
+
+
+def dynamic_conv(
+    x: torch.Tensor,
+    features: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    state: torch.Tensor,
+    batch: SequenceBatch,
+    out: torch.Tensor,
+) -> None:
+    plan, x = _batch(batch, x.shape[0]), dense_rows(x)
+    _convolve(x, dense_rows(features), (0, 0), weight, bias, state, plan, out)
+    _window_advancer(_pool(state))(
+        (plan.sequences, _blocks(x.shape[1], _WINDOW_CHANNELS)),
+        x, state, *plan.arguments, state.shape[0], x.stride(0), state.stride(0),
+    )  # fmt: skip
+
+
+class _Chunker(NamedTuple):
+    prepare: Launcher
+    scan: Launcher
+    chunk: int
+    scratch_width: int
+    value_blocks: int
+
+
+@cache
+def _chunker(device: torch.device, dtype: torch.dtype, state: _Pool) -> _Chunker:
+    heads, value_dim, key_dim = state.shape
+    chunking = tuning.chunks(dtype, key_dim)
+    tiles = tuning.scan(gpu_of(device), dtype, key_dim, value_dim)
+    return _Chunker(
+        Launcher(prepare_chunks, HEADS=heads, K=key_dim, **chunking, **tuning.prepare()),
+        Launcher(scan_chunks, **_state_constants(state), **chunking, **tiles),
+        chunking["CHUNK"],
+        tuning.scratch_width(chunking),
+        _blocks(value_dim, tiles["BLOCK_V"]),
+    )
+
+
+def _run_chunks(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    gating: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None],
+    state: torch.Tensor,
+    batch: _Batch,
+    out: torch.Tensor,
+) -> None:
+    """`gating` is g and beta, then A_log and dt_bias if q, k, g and beta are raw projections."""
+    chunker = _chunker(q.device, q.dtype, _pool(state))
+    heads, prefills = state.shape[1], batch.sequences - batch.decodes
+    chunks = batch.tokens // chunker.chunk + prefills
+    scratch = q.new_empty(batch.tokens * heads * chunker.scratch_width)
+    decays = q.new_empty(chunks * heads * chunker.chunk, dtype=torch.float32)
+    chunker.prepare(
+        (chunks * heads,),
+        q, k, *gating, scratch, decays, *batch.arguments, batch.decodes,
+        *q.stride()[:2], *k.stride()[:2], gating[0].stride(0), gating[1].stride(0),
+    )  # fmt: skip
+    chunker.scan(
+        (prefills * heads * chunker.value_blocks,),
+        v, scratch, decays, state, out, *batch.arguments, state.shape[0], batch.decodes,
+        *v.stride()[:2], out.stride(0), state.stride(0),
+    )  # fmt: skip
+
+
+@cache
+def _stepper(state: _Pool) -> Launcher:
+    _, value_dim, key_dim = state.shape
+    return Launcher(delta_step, **_state_constants(state), **tuning.step(key_dim, value_dim))
+
+
+def gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    batch: SequenceBatch,
+    out: torch.Tensor,
+) -> None:
+    q, k, v, g, beta = map(dense_rows, (q, k, v, g, beta))
+    plan = _batch(batch, q.shape[0])
+    _stepper(_pool(state))(
+        ((plan.sequences + 1) * q.shape[1],),
+        q, k, v, g, beta, state, out, *plan.arguments, state.shape[0], plan.decodes,
+        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], g.stride(0), beta.stride(0),
+        state.stride(0),
+    )  # fmt: skip
+    if not plan.decoding:
+        _run_chunks(q, k, v, (g, beta, None, None), state, plan, out)
+
+
+@cache
+def _normalizer(value_dim: int) -> tuple[Launcher, int]:
+    block_v = tuning.power_of_two(value_dim)
+    block = max(1, _NORM_TILE // block_v)
+    return Launcher(normalize, V=value_dim, BLOCK_T=block, BLOCK_V=block_v), block
+
+
+def gated_rms_norm(
+    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor
+) -> None:
+    x, gate = dense_rows(x), dense_rows(gate)
+    tokens, heads, value_dim = x.shape
+    launch, block = _normalizer(value_dim)
+    launch(
+        (_blocks(tokens, block), heads),
+        x, gate, weight.contiguous(), out, eps, tokens,
+        *x.stride()[:2], *gate.stride()[:2], out.stride(0),
+    )  # fmt: skip
+
+
+@cache
+def _fused_stepper(
+    device: torch.device, windows: _Pool, state: _Pool, features: int, decoding: bool
+) -> Launcher:
+    heads, value_dim, key_dim = state.shape
+    layout = projection_layout(heads, key_dim, value_dim, features)
+    overlap = tuning.overlaps_launches(gpu_of(device))
+    return Launcher(
+        fused_step,
+        K_COLUMN=layout.k.start,
+        X_COLUMN=layout.v.start,
+        GATE_COLUMN=layout.gate.start,
+        DECAY_COLUMN=layout.decay.start,
+        BETA_COLUMN=layout.beta.start,
+        **_window_constants(windows),
+        **_state_constants(state),
+        **tuning.step(key_dim, value_dim),
+        NORMALIZE=decoding,
+        OVERLAP=overlap,
+        PREFETCH=tuning.PREFETCH,
+        **({"launch_pdl": True} if overlap else {}),
+    )
+
+
+def jet_core(
+    projected: torch.Tensor,
+    layout: ProjectionLayout,
+    weights: JetWeights,
+    conv_state: torch.Tensor,
+    state: torch.Tensor,
+    batch: SequenceBatch,
+    out: torch.Tensor,
+) -> None:
+    """`out` holds v after the convolution, and each later kernel rewrites it in place."""
+    projected, plan = dense_rows(projected), _batch(batch, projected.shape[0])
+    generator, bias, a_log, dt_bias, scale, eps = weights
+    a_log, dt_bias, scale = a_log.contiguous(), dt_bias.contiguous(), scale.contiguous()
+    slots, heads = state.shape[:2]
+    columns = layout.v.start, layout.features.start
+    _convolve(projected, projected, columns, generator, bias, conv_state, plan, out)
+    _fused_stepper(
+        projected.device, _pool(conv_state), _pool(state), generator.shape[1], plan.decoding
+    )(
+        (plan.sequences * heads,),
+        projected, a_log, dt_bias, scale, conv_state, state, out, *plan.arguments,
+        slots, plan.decodes, eps,
+        projected.stride(0), out.stride(0), conv_state.stride(0), state.stride(0),
+    )  # fmt: skip
+    if plan.decoding:
+        return
+    q, k, gate, v = (
+        x.unflatten(1, (heads, -1))
+        for x in (projected[:, layout.q], projected[:, layout.k], projected[:, layout.gate], out)
+    )
+    gating = projected[:, layout.decay], projected[:, layout.beta], a_log, dt_bias
+    _run_chunks(q, k, v, gating, state, plan, v)
+    gated_rms_norm(v, gate, scale, eps, v)

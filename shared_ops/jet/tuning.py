@@ -1,0 +1,97 @@
+"""Tile sizes for the Jet kernels, from the GPU and the layer's shape but never the token count."""
+
+from typing import Any
+
+import torch
+
+from shared_ops.runtime.devices import Gpu
+
+Tuning = dict[str, Any]
+
+_MIN_TILE = 16  # of a tensor-core product
+PREFETCH = 0
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _tile(size: int, most: int) -> int:
+    return max(_MIN_TILE, min(most, power_of_two(size)))
+
+
+def _stages(gpu: Gpu, stage_bytes: int, most: int, reserved: int = 0) -> int:
+    return max(1, min(most, (gpu.shared_memory - reserved) // stage_bytes))
+
+
+def overlaps_launches(gpu: Gpu) -> bool:
+    """Whether a kernel can start before the one ahead of it has finished."""
+    return gpu.arch >= 90
+
+
+def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int, decoding: bool) -> Tuning:
+    block_w = power_of_two(taps)
+    if dtype == torch.float32:
+        tokens, columns, depth, warps = 32, 128, 32, 4
+    elif decoding:  # many small programs, each with all its loads in flight at once
+        tokens, columns, depth, warps = 32, 64, 128, 4
+    else:
+        tokens, columns, depth, warps = 128, 256, 64, 8
+    channels = max(_MIN_TILE, columns // block_w)
+    columns = channels * taps
+    depth = _tile(
+        features,
+        min(depth, power_of_two(gpu.shared_memory // (4 * (tokens + columns) * dtype.itemsize))),
+    )
+    return {
+        "BLOCK_T": tokens,
+        "BLOCK_C": channels,
+        "BLOCK_R": depth,
+        "num_warps": warps,
+        "num_stages": _stages(gpu, (tokens + columns) * depth * dtype.itemsize, 3),
+    }
+
+
+def step(key_dim: int, value_dim: int) -> Tuning:
+    block_k = max(min(32, power_of_two(key_dim)), power_of_two(key_dim) // 4)
+    rows = max(16, 8192 // power_of_two(key_dim))
+    return {
+        "BLOCK_K": block_k,
+        "BLOCK_V": min(rows, 64, power_of_two(value_dim)),
+        "WHOLE_V": power_of_two(value_dim),
+        "num_warps": 4,
+        "num_stages": 1,
+    }
+
+
+def chunks(dtype: torch.dtype, key_dim: int) -> Tuning:
+    """What `prepare_chunks` and `scan_chunks` must agree on."""
+    block_k = _tile(key_dim, key_dim * 2)
+    split = block_k >= 4 * _MIN_TILE and key_dim <= block_k * 3 // 4
+    longest = 32 if dtype == torch.float32 else 64
+    return {
+        "BLOCK_K": block_k // 2 if split else block_k,
+        "KEY_TILES": 2 if split else 1,
+        "CHUNK": _tile(16384 // (block_k * dtype.itemsize), longest),
+    }
+
+
+def scratch_width(chunking: Tuning) -> int:
+    """Values kept for each token and head between the two chunk kernels."""
+    return (chunking["KEY_TILES"] + 1) * chunking["BLOCK_K"] + 2 * chunking["CHUNK"]
+
+
+def prepare() -> Tuning:
+    return {"num_warps": 4}
+
+
+def scan(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Tuning:
+    chunking = chunks(dtype, key_dim)
+    block_v = _tile(value_dim, _tile(16384 // (power_of_two(key_dim) * dtype.itemsize), 64))
+    stage = chunking["CHUNK"] * (scratch_width(chunking) + block_v) * dtype.itemsize
+    return {
+        "BLOCK_V": block_v,
+        "num_warps": 4,
+        "num_stages": _stages(gpu, stage, 3, reserved=stage // 2),
+    }

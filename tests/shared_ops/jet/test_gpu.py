@@ -1,0 +1,78 @@
+"""What only a GPU can show: real sizes, CUDA graphs, 64-bit offsets, and agreement with fla."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.shared_ops.jet.problems import KINDS, Core, DeltaRule
+from tests.support.tensors import capture_graph, no_host_sync, relative_error
+
+pytestmark = pytest.mark.gpu
+JET_2B = {"heads": 12, "key_dim": 96, "value_dim": 256, "features": 384, "dtype": torch.bfloat16}
+JET_4B = {"heads": 16, "key_dim": 128, "value_dim": 256, "features": 512, "dtype": torch.bfloat16}
+each_model = pytest.mark.parametrize("sizes", [JET_2B, JET_4B], ids=["2B", "4B"])
+
+
+@each_model
+@pytest.mark.parametrize("lengths", [[1] * 70, [1, 1, 700, 1, 129, 2, 64]], ids=["decode", "mixed"])
+def test_a_real_layer_without_host_syncs(sizes, lengths, device):
+    problem = Core(lengths=lengths, padding=0, ages_first=True, **sizes, device=device)
+    with no_host_sync():
+        out = problem.run()
+    problem.check(out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 70, 9]], ids=["decode", "mixed"])
+def test_a_cuda_graph_follows_its_inputs(kind, lengths, device):
+    captured = kind(lengths=lengths, device=device)
+    graph, out = capture_graph(captured.run)
+    other = kind(
+        lengths=lengths[::-1], slots=[1, -1, 2], resumes=[False, True, True], device=device
+    )
+    captured.become(other)
+    graph.replay()
+    captured.check(out)
+
+
+@each_model
+def test_results_repeat_bitwise(sizes, device):
+    """The decode kernels overlap, so a missing wait between them would show as a moving result."""
+    problem = Core(lengths=[1] * 40, ages_first=True, **sizes, device=device)
+    first = problem.run().clone()
+    for _ in range(50):
+        problem.reset()
+        assert torch.equal(problem.run(), first)
+
+
+@pytest.mark.parametrize("length", [1, 70])
+def test_a_slot_past_two_billion_values(length, device):
+    problem = Core(lengths=[length], slots=[2], state_dtype=torch.bfloat16, **JET_2B, device=device)
+    storage = torch.empty(2**31 + 2**21, dtype=torch.bfloat16, device=device)
+    for i, pool in enumerate(problem.pools):
+        strides = (2**30, *pool.stride()[1:])
+        far = storage.as_strided((3, *pool.shape[1:]), strides, i * 2**20)
+        problem.pools[i] = far.copy_(pool[:3])
+    problem.check(problem.run())
+
+
+@each_model
+def test_agreement_with_fla_over_16k_tokens(sizes, device):
+    fla = pytest.importorskip("fla.ops.gated_delta_rule")
+    problem = DeltaRule(lengths=[16384], **sizes, device=device)
+    q, k, v, g, beta = (x[None] for x in problem.inputs)
+    g /= 20  # a memory of hundreds of tokens
+    [state] = problem.pools
+    run = partial(fla.fused_recurrent_gated_delta_rule, use_qk_l2norm_in_kernel=True)
+    expected, final = run(
+        q, k, v, g=g, beta=beta, initial_state=state[1:2].mT.contiguous(), output_final_state=True
+    )
+    out = problem.run()
+    errors = (
+        relative_error(out, expected[0]),
+        relative_error(out[-64:], expected[0, -64:]),
+        relative_error(state[1], final[0].mT),
+    )
+    print("from fla (outputs, last outputs, state):", errors)
+    assert max(errors) < 1e-2
