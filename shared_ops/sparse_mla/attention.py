@@ -6,9 +6,9 @@ import torch
 
 from shared_ops.runtime.checks import (
     INT32,
-    check_dense_rows,
     check_int,
     check_is_tensor,
+    check_output,
     check_tensor,
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
@@ -70,7 +70,7 @@ def sparse_mla_attention(
         out = q.new_empty((tokens, heads, d_v))
     else:
         check_tensor("out", out, (tokens, heads, d_v), (q.dtype,), device)
-        check_dense_rows("out", out)
+        check_output("out", out)
     max_logits = q.new_empty((tokens, heads), dtype=torch.float32)
     lse = torch.empty_like(max_logits)
     _attend(
@@ -125,16 +125,11 @@ def triton_bf16_mla_sparse_interface(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A drop-in for vLLM's function of this name, on the fastest backend.
 
-    `block_dpe` is the width of the rope part: 64, or 0 without one. As in vLLM, `attn_sink` may be
-    padded past the head count.
+    `block_dpe`, the width of the rope part, only shapes vLLM's tiles and changes no result. As in
+    vLLM, `attn_sink` may be padded past the head count.
     """
     check_tensor("q", q, ("tokens", "heads", "d"), FLOAT_DTYPES)
     check_int("block_dpe", block_dpe, 0)
-    check_int("d_v", d_v, 1)
-    if d_v + block_dpe != q.shape[2]:
-        raise ValueError(
-            f"d_v + block_dpe must be q's width, {q.shape[2]}; got {d_v} + {block_dpe}"
-        )
     if attn_sink is not None:
         check_tensor("attn_sink", attn_sink, ("heads",), (torch.float32,))
         attn_sink = attn_sink[: q.shape[1]]

@@ -5,8 +5,8 @@ import torch
 from shared_ops.runtime.checks import (
     INDEX_DTYPES,
     INT32,
-    check_dense_rows,
     check_int,
+    check_output,
     check_tensor,
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
@@ -87,7 +87,7 @@ def positions_to_slots(
         out = positions.new_empty(positions.shape)
     else:
         check_tensor("out", out, tuple(positions.shape), INT32, device)
-        check_dense_rows("out", out)
+        check_output("out", out)
     _map(positions, block_table, request_ids, page_size, out, backend)
     return out
 

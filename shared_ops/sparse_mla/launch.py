@@ -1,0 +1,102 @@
+"""Running an attention kernel: its grid, its scratch memory and the merge of split tokens."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from shared_ops.runtime.checks import dense_rows
+from shared_ops.runtime.devices import gpu_of
+from shared_ops.runtime.launch import Launcher
+from shared_ops.sparse_mla import tuning
+from shared_ops.sparse_mla.call import AttentionCall
+from shared_ops.sparse_mla.formats import FP8_DS_MLA, LATENT_DIM, paging
+from shared_ops.sparse_mla.kernels.merge import sparse_mla_merge
+from shared_ops.sparse_mla.kernels.portable import sparse_mla_portable
+
+_PART_SIZE = LATENT_DIM + 4  # 16-bit elements: a head's output, and two float32 statistics
+_MERGE_BLOCK = 256
+
+
+class Plan:
+    """One kernel at one tiling. All the attention kernels take the same arguments."""
+
+    def __init__(
+        self, kernel: Any, tiling: tuning.Tiling, device: torch.device, **constants: Any
+    ) -> None:
+        self._tiling = tiling
+        self._capacity = gpu_of(device).multiprocessors * tiling.resident
+        self._attend = Launcher(
+            kernel,
+            BLOCK_H=tiling.heads,
+            BLOCK_N=tiling.rows,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            **constants,
+        )
+        self._merge = Launcher(
+            sparse_mla_merge,
+            D_V=constants["D_V"],
+            MAX_SPLITS=tuning.MAX_SPLITS,
+            BLOCK_D=_MERGE_BLOCK,
+            num_warps=1,
+        )
+        self._warm: set[tuple[torch.dtype, bool]] = set()
+
+    def run(self, call: AttentionCall) -> None:
+        q, indices, out = dense_rows(call.q), dense_rows(call.indices), call.out
+        lengths = None if call.topk_length is None else dense_rows(call.topk_length)
+        sink = None if call.attn_sink is None else dense_rows(call.attn_sink)
+        tokens, heads, _ = q.shape
+        topk = indices.shape[-1]
+        programs = tokens * -(-heads // self._tiling.heads)
+        size, splits, parts = topk, 1, out
+        if topk and not call.batch_invariant:
+            size = tuning.split_size(programs, self._capacity, topk, self._tiling.rows)
+            splits = -(-topk // size)
+        if splits > 1:
+            parts = q.new_empty(tokens * heads * splits * _PART_SIZE)
+        slot_count, _, page_stride, row_stride = paging(call.kv)
+        out_strides = out.stride()[:2]
+        self._attend(
+            (programs, splits), q, call.kv, indices, lengths, sink,
+            out, call.max_logits, call.lse, parts,
+            call.sm_scale, heads, topk, size, slot_count,
+            *q.stride()[:2], page_stride, row_stride, indices.stride(0), *out_strides,
+        )  # fmt: skip
+
+        # An empty grid compiles the merge during warm-up, whatever batch that runs.
+        if splits > 1 or (q.dtype, sink is None) not in self._warm:
+            self._warm.add((q.dtype, sink is None))
+            grid = (tokens * heads if splits > 1 else 0, LATENT_DIM // _MERGE_BLOCK)
+            self._merge(
+                grid, parts, sink, out, call.max_logits, call.lse, heads, splits, *out_strides
+            )
+
+
+def problem_of(call: AttentionCall) -> tuple[torch.device, int, bool, bool, int, int]:
+    """What a plan depends on: device, heads, whether rope and fp8, d_v and page size."""
+    _, heads, width = call.q.shape
+    fp8 = call.kv_format == FP8_DS_MLA
+    return call.q.device, heads, width > LATENT_DIM, fp8, call.out.shape[2], paging(call.kv)[1]
+
+
+@cache
+def _portable_plan(
+    device: torch.device, heads: int, has_rope: bool, fp8: bool, d_v: int, page_size: int
+) -> Plan:
+    gpu = gpu_of(device)
+    return Plan(
+        sparse_mla_portable,
+        tuning.portable_tiling(gpu, heads, fp8),
+        device,
+        HAS_ROPE=has_rope,
+        FP8=fp8,
+        D_V=d_v,
+        PAGE_SIZE=page_size,
+        NATIVE_E4M3=gpu.converts_e4m3,
+    )
+
+
+def portable_attention(call: AttentionCall) -> None:
+    _portable_plan(*problem_of(call)).run(call)
