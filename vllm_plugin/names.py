@@ -4,3 +4,4 @@ PLUGIN = "twinhull"
 PLATFORM_CLASS = "vllm_plugin.cpu.platform.TwinhullPlatform"
 SPARSE_MLA_BACKEND = "TWINHULL_SPARSE_MLA"
 SPARSE_MLA_BACKEND_CLASS = "vllm_plugin.sparse_mla.backend.SparseMLABackend"
+INDEXER_OP = "vllm_select_keys"  # in torch.ops.twinhull

@@ -1,6 +1,7 @@
 """Making the backend known to vLLM."""
 
 from vllm_plugin import names
+from vllm_plugin.compat import sparse_mla
 
 
 def register_backend_name() -> None:
@@ -12,3 +13,5 @@ def register_backend_name() -> None:
 
 def register() -> None:
     register_backend_name()
+    sparse_mla.USE_OUR_MODEL.apply()
+    sparse_mla.CONFIGURE.apply()

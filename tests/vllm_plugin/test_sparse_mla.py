@@ -1,0 +1,80 @@
+"""Sparse-MLA checkpoints through real vLLM on the CPU, in float32, against transformers."""
+
+import pytest
+import torch
+
+from tests.cases import sparse_mla_reference as reference
+from tests.cases.sparse_mla import FAMILIES, checkpoint
+from tests.vllm_plugin.harness import ON_GPU, Engine
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="see test_sparse_mla_gpu.py")]
+
+BACKEND = "TWINHULL_SPARSE_MLA"
+OPERATORS = ("write_mla_cache", "write_index_cache", "indexer_topk", "sparse_mla_attention")
+RAN_ON_REFERENCE = {(operator, "reference") for operator in OPERATORS}
+CHUNK = 48
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def engine(family):
+    with Engine(checkpoint(family), attention_backend=BACKEND, max_num_batched_tokens=CHUNK) as e:
+        yield e
+
+
+def check(engine, family, prompts, **options):
+    answers = engine.generate(prompts, reference.NEW_TOKENS, **options)
+    for answer in answers:
+        reference.assert_matches(family, answer)
+    assert engine.usage() >= RAN_ON_REFERENCE
+    return answers
+
+
+def test_each_prompt_alone_in_chunks(engine, family):
+    for prompt in reference.prompts(family):
+        check(engine, family, [prompt])
+
+
+def test_a_batch_that_mixes_prefill_and_decode(engine, family):
+    check(engine, family, reference.prompts(family)[::-1] * 2)
+
+
+def test_a_prefix_hit_finds_both_caches(engine, family):
+    engine.reset_prefix_cache()
+    prompts = reference.prompts(family)[:1]
+    runs = [check(engine, family, prompts, prompt_logprobs=False)[0] for _ in range(2)]
+    assert [answer.cached_tokens for answer in runs] == [0, 128]
+
+
+def test_two_ranks():
+    family = "deepseek_v32"  # test_server.py has GLM on two ranks
+    options = {"tensor_parallel_size": 2, "max_num_batched_tokens": CHUNK}
+    with Engine(checkpoint(family), attention_backend=BACKEND, **options) as engine:
+        check(engine, family, reference.prompts(family))
+        (hit,) = check(engine, family, reference.prompts(family)[:1], prompt_logprobs=False)
+        assert hit.cached_tokens == 128
+
+
+def test_two_pipeline_stages_with_small_pages_and_no_flag():
+    family = "glm_moe_dsa"
+    with Engine(checkpoint(family), pipeline_parallel_size=2, block_size=16) as engine:
+        check(engine, family, reference.prompts(family))
+        assert engine.log().count(f"using --attention-backend {BACKEND}, because") == 1
+
+
+def cache_rows(llm):
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context
+    caches = (layer.kv_cache for layer in layers.values() if hasattr(layer, "kv_cache"))
+    return {(cache.dtype, *cache.shape[1:]) for cache in caches}
+
+
+def test_the_fp8_cache():
+    family = "glm_moe_dsa"
+    with Engine(checkpoint(family), attention_backend=BACKEND, kv_cache_dtype="fp8") as engine:
+        answers = engine.generate(reference.prompts(family))
+        assert engine.call(cache_rows) == {(torch.uint8, 64, 656), (torch.uint8, 64, 132)}
+    reference.assert_close(family, answers, dtype=torch.float32, fp8_cache=True)

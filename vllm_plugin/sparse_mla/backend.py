@@ -1,0 +1,146 @@
+"""The attention backend: writes latent rows, and attends over those that the indexer selected."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl, MultipleOf
+
+from shared_ops.sparse_mla import positions_to_slots, sparse_mla_attention, write_mla_cache
+from vllm_plugin import names
+from vllm_plugin.sparse_mla import options
+from vllm_plugin.sparse_mla.metadata import TokenMetadata, TokenMetadataBuilder
+
+DEFAULT_PAGE_SIZE = 64
+
+
+class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
+    is_sparse = True
+    supports_dense_mha_prefill = False
+    supports_pcp = False
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_cache_dtype: str,
+        kv_lora_rank: int,
+        topk_indices_buffer: torch.Tensor,
+        **other_settings: Any,
+    ) -> None:
+        if not options.is_configured(get_current_vllm_config().model_config):
+            raise ValueError(
+                f"{names.SPARSE_MLA_BACKEND} must be chosen with --attention-backend, and "
+                "VLLM_PLUGINS, if set, must include twinhull"
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.kv_cache_dtype = kv_cache_dtype
+        self.kv_format = "fp8_ds_mla" if kv_cache_dtype == "fp8_ds_mla" else "plain"
+        self.kv_lora_rank = kv_lora_rank
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        # One for the whole model: a layer without an indexer finds the last selection in it.
+        self.topk_indices_buffer = topk_indices_buffer
+
+    def record_logical_topk_ready(self) -> None:
+        """The indexer runs on the same stream, so there is nothing to wait for."""
+
+    def reserve_workspace(self) -> None:
+        """Shows vLLM's memory profiler a full batch's queries (twice) and outputs, in 16 bits."""
+        width = self.head_size + 2 * self.kv_lora_rank
+        tokens = len(self.topk_indices_buffer)
+        self.topk_indices_buffer.new_empty((tokens, self.num_heads, width), dtype=torch.bfloat16)
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel() == 0:  # a profiling run
+            return
+        count = min(len(slot_mapping), len(kv_c_normed))  # either may be padded
+        latent, rope, slots = kv_c_normed[:count], k_pe[:count, 0], slot_mapping[:count]
+        write_mla_cache(latent, rope, kv_cache, slots, kv_format=self.kv_format)
+
+    def forward_mqa(
+        self,
+        q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: TokenMetadata,
+        layer: Any,
+    ) -> tuple[torch.Tensor, None]:
+        q = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+        slots = positions_to_slots(
+            self.topk_indices_buffer[: len(q)],
+            attn_metadata.block_table,
+            attn_metadata.request_ids,
+            kv_c_and_k_pe_cache.shape[1],
+        )
+        out, _, _ = sparse_mla_attention(
+            q,
+            kv_c_and_k_pe_cache,
+            slots,
+            self.scale,
+            self.kv_lora_rank,
+            # A token with fewer keys than top-k has them all, at the front of its row.
+            topk_length=attn_metadata.key_counts,
+            kv_format=self.kv_format,
+            batch_invariant=self.batch_invariant,
+        )
+        return out, None
+
+
+class SparseMLABackend(AttentionBackend):
+    """It serves the indexer's cache too, which needs the same metadata."""
+
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(options.CACHE_DTYPES)
+
+    @staticmethod
+    def get_name() -> str:
+        return names.SPARSE_MLA_BACKEND
+
+    @staticmethod
+    def get_impl_cls() -> type[SparseMLAImpl]:
+        return SparseMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[TokenMetadataBuilder]:
+        return TokenMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(options.PAGE_MULTIPLE)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return DEFAULT_PAGE_SIZE
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_kv_connector(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False

@@ -1,0 +1,117 @@
+"""The indexer layer: vLLM's weights and cache allocation, twinhull's operators."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import CacheConfig, VllmConfig
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.layernorm import LayerNorm
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.sparse_attn_indexer import (
+    fuse_indexer_wk_weights_proj,
+    init_indexer_wk_weights_proj,
+)
+from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
+
+from shared_ops.indexer import indexer_topk, quantize_index_queries, write_index_cache
+from shared_ops.indexer.layout import SCALE_BYTES
+from shared_ops.runtime.torch_ops import opaque_op
+from vllm_plugin import names
+from vllm_plugin.sparse_mla.backend import SparseMLABackend
+
+_MOST_SCRATCH_BYTES = 512 * 2**20  # what `indexer_topk` promises
+
+
+class IndexKeyCache(DeepseekV32IndexerCache):
+    def get_attn_backend(self) -> type[SparseMLABackend]:
+        return SparseMLABackend
+
+
+class Indexer(nn.Module):
+    """Takes the arguments of vLLM's `Indexer`, whose kernels need DeepGEMM and sm89 or newer."""
+
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        config: Any,
+        hidden_size: int,
+        q_lora_rank: int,
+        quant_config: Any,
+        cache_config: CacheConfig,
+        topk_indices_buffer: torch.Tensor,
+        prefix: str = "",
+        is_inplace_rope: bool = False,
+    ) -> None:
+        super().__init__()
+        self.topk_tokens = config.index_topk
+        self.n_head = config.index_n_heads
+        self.head_dim = config.index_head_dim
+        self.rope_dim = config.qk_rope_head_dim
+        self.max_model_len = vllm_config.model_config.max_model_len
+        self.topk_indices_buffer = topk_indices_buffer
+        self.wq_b = ReplicatedLinear(
+            q_lora_rank,
+            self.n_head * self.head_dim,
+            bias=False,
+            quant_config=quant_config,
+            prefix=f"{prefix}.wq_b",
+        )
+        init_indexer_wk_weights_proj(self, hidden_size, quant_config, prefix)
+        self.k_norm = LayerNorm(self.head_dim, eps=1e-6, dtype=torch.float32)
+        self.k_cache = IndexKeyCache(
+            self.head_dim + SCALE_BYTES, torch.uint8, f"{prefix}.k_cache", cache_config
+        )
+
+    def process_weights_after_loading(self) -> None:
+        fuse_indexer_wk_weights_proj(self)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        q_latent: torch.Tensor,
+        positions: torch.Tensor,
+        rotary_emb: nn.Module,
+    ) -> None:
+        q = self.wq_b(q_latent)[0].view(-1, self.n_head, self.head_dim)
+        k, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], -1)
+        k = self.k_norm(k)[:, None]
+        parts = q[..., : self.rope_dim], k[..., : self.rope_dim]
+        for part, rotated in zip(parts, rotary_emb(positions, *parts), strict=True):
+            part.copy_(rotated.reshape(part.shape))  # free where vLLM has rotated in place
+        # The model also scales the weights by positive constants, which changes no selection.
+        q, weights = quantize_index_queries(q, weights)
+        _select_keys(
+            q, weights, k[:, 0], self.topk_indices_buffer, self.k_cache.prefix, self.max_model_len
+        )
+
+
+@opaque_op(names.INDEXER_OP, mutates=("selection",))
+@eager_break_during_capture
+def _select_keys(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    k: torch.Tensor,
+    selection: torch.Tensor,
+    cache_name: str,
+    max_model_len: int,
+) -> None:
+    """Reads the step's metadata, so it stays outside compiled code and piecewise graphs."""
+    batch, _, cache, _ = get_attention_context(cache_name)
+    if batch is None:  # show vLLM's memory profiler the scores of a full batch
+        k.new_empty(min(_MOST_SCRATCH_BYTES, 4 * len(q) * max_model_len), dtype=torch.uint8)
+        return
+    tokens = slice(batch.num_actual_tokens)
+    write_index_cache(k[tokens], cache, batch.slot_mapping[tokens])
+    indexer_topk(
+        q[tokens],
+        weights[tokens],
+        cache,
+        batch.block_table,
+        batch.request_ids,
+        batch.key_counts,
+        selection.shape[1],
+        max_keys=batch.max_keys,
+        out=selection[tokens],
+    )

@@ -1,0 +1,78 @@
+"""A step's batch as the operators want it: for each token, its request and how many keys it sees.
+
+Nothing here tells prefill from decode, so any batch can replay in a CUDA graph.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.kv_cache_interface import KVCacheSpec
+
+
+@dataclass
+class TokenMetadata:
+    request_ids: torch.Tensor  # -1 for the padding of a CUDA graph
+    key_counts: torch.Tensor
+    max_keys: int
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+    # vLLM's MLA layer sends what is counted as decode to `forward_mqa`: here, everything.
+    num_actual_tokens: int
+    num_decode_tokens: int
+    num_decodes: int
+    num_prefills: int = 0
+
+
+class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self,
+        kv_cache_spec: KVCacheSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        capacity = max(
+            vllm_config.scheduler_config.max_num_batched_tokens,
+            vllm_config.compilation_config.max_cudagraph_capture_size or 0,
+        )
+        self._tokens = torch.arange(capacity, dtype=torch.int32, device=device)
+        # A replayed graph reads the addresses that it was captured with.
+        self._request_ids = torch.empty_like(self._tokens)
+        self._key_counts = torch.empty_like(self._tokens)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> TokenMetadata:
+        batch = common_attn_metadata
+        count, requests = batch.num_actual_tokens, batch.num_reqs
+        tokens, ends = self._tokens[:count], batch.query_start_loc[1 : requests + 1]
+        request_ids, key_counts = self._request_ids[:count], self._key_counts[:count]
+        torch.searchsorted(ends[:-1], tokens, right=True, out_int32=True, out=request_ids)
+        # A request's last token sees all of its keys, and each earlier token one fewer.
+        offsets = batch.seq_lens[:requests] - ends + 1
+        torch.add(tokens, offsets.index_select(0, request_ids), out=key_counts)
+        if (unpadded := int(batch.query_start_loc_cpu[requests])) < count:
+            request_ids[unpadded:] = -1
+        return TokenMetadata(
+            request_ids=request_ids,
+            key_counts=key_counts,
+            max_keys=batch.max_seq_len,
+            block_table=batch.block_table_tensor,
+            slot_mapping=batch.slot_mapping,
+            num_actual_tokens=count,
+            num_decode_tokens=count,
+            num_decodes=requests,
+        )
