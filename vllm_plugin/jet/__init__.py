@@ -1,0 +1,1 @@
+"""Jet-Nemotron as a vLLM model."""

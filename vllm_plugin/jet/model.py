@@ -1,0 +1,91 @@
+"""Jet-Nemotron: vLLM's Llama decoder, with a choice of mixer in each layer."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsPP
+from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaModel
+from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index, maybe_prefix
+from vllm.sequence import IntermediateTensors
+
+from shared_ops.jet import load_checkpoint
+from vllm_plugin.jet.layer import JetLayer, Shapes, state_dtypes, state_shapes
+
+
+def _decoder_layer(vllm_config: VllmConfig, prefix: str) -> LlamaDecoderLayer:
+    config, layer = vllm_config.model_config.hf_config, extract_layer_index(prefix)
+
+    def mixer(**options: Any) -> nn.Module:
+        if layer in config.linear_layer_ids:
+            return JetLayer(vllm_config, options["prefix"])
+        window = config.attention_window(layer)
+        in_llamas_terms = SimpleNamespace(
+            head_dim=config.attention_head_dim,
+            rope_parameters=config.rope_parameters,
+            layer_types=["sliding_attention"] * config.num_hidden_layers if window else None,
+            sliding_window=window,
+        )
+        options |= {"config": in_llamas_terms, "bias": True, "bias_o_proj": False}
+        return LlamaAttention(**options)
+
+    return LlamaDecoderLayer(vllm_config, prefix, attn_layer_type=mixer)
+
+
+class JetNemotronForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config = vllm_config.model_config.hf_config
+        self.model = LlamaModel(
+            vllm_config=vllm_config, prefix=maybe_prefix(prefix, "model"), layer_type=_decoder_layer
+        )
+        self.lm_head = PPMissingLayer()
+        if get_pp_group().is_last_rank:
+            self.lm_head = ParallelLMHead(
+                config.vocab_size, config.hidden_size, prefix=maybe_prefix(prefix, "lm_head")
+            )
+            if config.tie_word_embeddings:
+                self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
+        self.logits_processor = LogitsProcessor(config.vocab_size)
+        self.make_empty_intermediate_tensors = self.model.make_empty_intermediate_tensors
+        self._is_loaded = False
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Shapes:
+        return state_shapes(vllm_config)
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
+        return state_dtypes(vllm_config)
+
+    @classmethod
+    def get_mamba_state_copy_func(cls) -> tuple[Any, ...]:
+        return MambaStateCopyFuncCalculator.gated_delta_net_state_copy_func()
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model.embed_input_ids(input_ids)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None,
+        positions: torch.Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> torch.Tensor | IntermediateTensors:
+        return self.model(input_ids, positions, intermediate_tensors, inputs_embeds)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
+        return self.logits_processor(self.lm_head, hidden_states)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+        """The first load must be complete. Later ones may update a few tensors at a time."""
+        loaded = load_checkpoint(self, self.config, weights, partial=self._is_loaded)
+        self._is_loaded = True
+        return loaded
