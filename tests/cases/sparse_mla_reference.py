@@ -11,12 +11,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from tests.cases.sparse_mla import VOCAB_SIZE, checkpoint
+from tests.cases.sparse_mla import FP8_BLOCK, VOCAB_SIZE, checkpoint
 from tests.support import logprobs
 
 NEW_TOKENS = 8
 PROMPT_LENGTHS = (150, 70, 28)  # two full pages; past top-k; passing it while decoding
 FLOAT32_NOISE = 4e-6  # between two implementations' indexer queries and keys, of size 1
+_FP8_PRODUCTS = (
+    "q_a_proj",
+    "q_b_proj",
+    "_mqa",
+    "o_proj",
+    "wq_b",
+    "up_proj",
+    "gate_proj",
+    "experts",
+)
 
 
 def round_to_fp8(x):
@@ -45,7 +55,7 @@ class _Fp8Indexer(TorchFunctionMode):
 def _may_swap(q, k, weights, topk):
     """For each token, whether noise in q and k could change which keys it selects."""
     if len(k) <= topk:
-        return torch.zeros(len(k), dtype=torch.bool)
+        return k.new_zeros(len(k), dtype=torch.bool)
     dq, dk = (round_to_fp8(x + FLOAT32_NOISE) - round_to_fp8(x - FLOAT32_NOISE) for x in (q, k))
     q, k = round_to_fp8(q), round_to_fp8(k)
     scores = torch.einsum("th,ths->ts", weights, (q @ k.T).relu())
@@ -58,20 +68,25 @@ def _may_swap(q, k, weights, topk):
 
 
 @cache
-def model(family, dtype=torch.float32, fp8_cache=False, **changes):
-    """With `fp8_cache`, latent rows are rounded as the fp8_ds_mla format rounds them."""
+def model(family, dtype=torch.float32, fp8_cache=False, fp8_inputs=False, **changes):
+    """`fp8_cache` rounds latent rows as fp8_ds_mla does, and `fp8_inputs` rounds what enters a
+    projection as block-fp8 products do. `changes` are those of `checkpoint`."""
     loaded = AutoModelForCausalLM.from_pretrained(
         checkpoint(family, **changes), dtype=dtype, attn_implementation="eager"
-    ).eval()
+    )
     loaded.unsettled = None
-    for layer in loaded.model.layers:
-        if layer.self_attn.indexer is not None:
-            _quantize_indexer(loaded, layer.self_attn.indexer)
-        if fp8_cache:
-            layer.self_attn.kv_a_layernorm.register_forward_hook(
-                lambda module, args, x: round_to_fp8(x.unflatten(-1, (-1, 128))).flatten(-2)
-            )
-    return loaded
+    for name, module in loaded.named_modules():
+        if name.endswith(".indexer"):
+            _quantize_indexer(loaded, module)
+        if fp8_cache and name.endswith("kv_a_layernorm"):
+            module.register_forward_hook(lambda module, args, x: _round_blocks(x))
+        if fp8_inputs and name.endswith(_FP8_PRODUCTS):
+            module.register_forward_pre_hook(lambda _, args: (_round_blocks(args[0]), *args[1:]))
+    return loaded.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+def _round_blocks(x):
+    return round_to_fp8(x.unflatten(-1, (-1, FP8_BLOCK))).flatten(-2)
 
 
 def _quantize_indexer(owner, indexer):
@@ -118,15 +133,18 @@ def assert_matches(family, answer):
     logprobs.assert_matches(answer, reference(family, answer.sequence), 1e-3)
 
 
-def assert_close(family, answers, dtype=torch.bfloat16, fp8_cache=False, factor=1.5, **changes):
+def assert_close(
+    family, answers, dtype=torch.bfloat16, fp8_cache=False, fp8_inputs=False, factor=1.5, **changes
+):
     """For coarser arithmetic, where keys do swap: at most `factor` times transformers' own error.
 
     Also checks that this bound would catch an engine that ignored the selection.
     """
+    arithmetic = {"dtype": dtype, "fp8_cache": fp8_cache, "fp8_inputs": fp8_inputs}
     errors, own_errors, dense_errors = [], [], []
     for answer in answers:
         exact = reference(family, answer.sequence, **changes)
-        coarse = reference(family, answer.sequence, dtype=dtype, fp8_cache=fp8_cache, **changes)
+        coarse = reference(family, answer.sequence, **arithmetic, **changes)
         dense = reference(family, answer.sequence, **changes | {"index_topk": 2**20})
         errors.append(logprobs.logprob_errors(answer, exact))
         scored = slice(len(answer.sequence) - 1 - len(errors[-1]), len(answer.sequence) - 1)
