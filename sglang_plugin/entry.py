@@ -1,7 +1,10 @@
 """The two entry points that SGLang calls. Importing this module imports no engine."""
 
+import multiprocessing
+import os
 import sys
 
+from sglang_plugin.flags import PLATFORM, flag_in
 from sglang_plugin.version import version_refusal
 from shared_ops.runtime.log import warn_once
 
@@ -9,7 +12,7 @@ from shared_ops.runtime.log import warn_once
 def platform() -> str | None:
     """The class path of the twinhull platform, or None where it must stay out of the way."""
     if reason := version_refusal():
-        _stand_aside(reason)
+        _stop_if_requested(reason)
         return None
     from sglang_plugin.platforms.choice import choose_platform
 
@@ -24,13 +27,22 @@ def register() -> None:
 
         reason = register_features()
     if reason:
-        _stand_aside(reason)
+        _stop_if_requested(reason)
+        _announce(f"inactive, because {reason}. Every model runs on SGLang's own code")
+        return
+    from sglang_plugin.platforms.choice import other_active_plugin
+
+    if plugin := other_active_plugin():
+        _announce(f"the platform plugin {plugin!r} is active, so the twinhull platform is not")
 
 
-def _stand_aside(reason: str) -> None:
-    from sglang_plugin.flags import flag_in
+def _stop_if_requested(reason: str) -> None:
+    selected = os.environ.get("SGLANG_PLATFORM") == PLATFORM
+    if request := f"SGLANG_PLATFORM={PLATFORM}" if selected else flag_in(sys.argv):
+        # SGLang logs an Exception from a plugin and carries on; it lets SystemExit through.
+        raise SystemExit(f"twinhull: cannot honour {request}: {reason}")
 
-    # SGLang logs an Exception from a plugin and carries on; it lets SystemExit through.
-    if flag := flag_in(sys.argv):
-        raise SystemExit(f"twinhull: cannot honour {flag}: {reason}")
-    warn_once(f"inactive, because {reason}. Every model runs on SGLang's own code")
+
+def _announce(message: str) -> None:
+    if multiprocessing.parent_process() is None:  # once for the whole server
+        warn_once(message)

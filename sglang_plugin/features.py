@@ -25,25 +25,30 @@ class Feature(Protocol):
     def configure(self, server_args: Any) -> None:
         """In the launcher, if requested: set defaults and refuse unsupported options."""
 
-    def install(self) -> None:
-        """In each model worker, if requested: put our classes in place."""
+    def install(self) -> str | None:
+        """In each model worker, if requested: put our classes in place, or say why not."""
 
 
-FEATURES = ("platforms", "sparse_mla", "encoder", "jet")
+# Each feature's name, and the package that holds its `registration`.
+FEATURES = {
+    "platform": "platforms",
+    "sparse_mla": "sparse_mla",
+    "encoder_attention": "encoder",
+    "jet_nemotron": "jet",
+}
 
 _failures: dict[str, str] = {}
 
 
 def _feature(name: str) -> Feature:
-    return cast(Feature, import_module(f"sglang_plugin.{name}.registration"))
+    return cast(Feature, import_module(f"sglang_plugin.{FEATURES[name]}.registration"))
 
 
-def _failure_of(step: Callable[[], None]) -> str | None:
+def _failure_of(step: Callable[[], str | None]) -> str | None:
     try:
-        step()
+        return step()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    return None
 
 
 @cache
@@ -55,6 +60,13 @@ def register_features() -> str | None:
         if reason := _failure_of(_feature(name).declare):
             _failures[name] = reason
     return None
+
+
+def reason_inactive() -> str | None:
+    """Why no feature can work in this process, or None."""
+    if not register_features.cache_info().currsize:
+        return "SGLang did not load twinhull's general plugin; check SGLANG_PLUGINS"
+    return register_features()
 
 
 def install_feature(name: str) -> str | None:

@@ -56,7 +56,6 @@ class TwinhullVisionAttention(nn.Module):
         if offsets is None:
             batches = (x.unflatten(0, (bsz, -1)) for x in (q, k, v))
             return encoder_attention(*batches, scale=scale).flatten(0, 1)
-        offsets = offsets.to(q.device, torch.int32)
         if bsz > 1 and len(offsets) == bsz + 1:
             offsets, longest = _separate_padding(offsets, seq_len), seq_len
         return encoder_attention(q, k, v, offsets, max_seqlen=longest, scale=scale)

@@ -88,8 +88,11 @@ def configure(server_args: Any) -> None:
     options.keep_only_decode_graphs(server_args, _NAME)
 
 
-def install() -> None:
+def install() -> str | None:
+    if reason := reason_to_keep_sglangs():
+        return reason
     from sglang_plugin.jet.model import JetNemotronForCausalLM
 
     apply_hooks(window_pool.HOOKS)
     replace_model(JetNemotronForCausalLM)
+    return None

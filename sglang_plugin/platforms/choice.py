@@ -9,7 +9,6 @@ import torch
 
 from sglang_plugin.compat.platforms import stock_platform
 from sglang_plugin.flags import PLATFORM
-from shared_ops.runtime.log import warn_once
 
 _CPU = "sglang_plugin.platforms.cpu:TwinhullCpuPlatform"
 _CUDA = "sglang_plugin.platforms.cuda:TwinhullCudaPlatform"
@@ -28,17 +27,18 @@ def choose_platform() -> Choice:
             return Choice(None, reason)
         has_cuda = torch.cuda.is_available() and torch.version.hip is None
         return Choice(_CUDA if has_cuda else _CPU, reason)
-    if plugin := _other_active_plugin():
-        reason = f"the platform plugin {plugin!r} is active"
-        warn_once(f"{reason}, so the twinhull platform is not")
-        return Choice(None, reason)
+    if plugin := other_active_plugin():
+        return Choice(None, f"the platform plugin {plugin!r} is active")
     if stock := stock_platform():
         return Choice(None, f"SGLang has its own {stock} platform here")
     return Choice(_CPU, "SGLang has no device here")
 
 
-def _other_active_plugin() -> str | None:
+@cache
+def other_active_plugin() -> str | None:
     """SGLang refuses to start when two platform plugins activate."""
+    if os.environ.get("SGLANG_PLATFORM"):  # then it asks no other
+        return None
     listed = {name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",")} - {""}
     for plugin in entry_points(group="sglang.srt.platforms"):
         if plugin.name == PLATFORM or (listed and plugin.name not in listed):

@@ -7,6 +7,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from sglang_plugin.flags import PLATFORM
+from sglang_plugin.platforms.registration import require_hooks
 
 # Left to itself, SGLang fills nearly all free memory with caches.
 _LAPTOP_DEFAULTS = {
@@ -31,6 +32,7 @@ class TwinhullCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return "torch_native"
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
+        require_hooks()
         if server_args.attention_backend == "intel_amx":  # filled in for any x86 CPU
             server_args.attention_backend = self.get_default_attention_backend()
         for field, value in _LAPTOP_DEFAULTS.items():

@@ -10,6 +10,7 @@ from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 
 from sglang_plugin.compat.absent_kernels import tolerate_absent_kernels
 from sglang_plugin.flags import PLATFORM
+from sglang_plugin.platforms.registration import require_hooks
 
 
 class TwinhullCudaPlatform(CudaDeviceMixin, SRTPlatform):
@@ -36,6 +37,7 @@ class TwinhullCudaPlatform(CudaDeviceMixin, SRTPlatform):
         return DecodeCudaGraphRunner
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
+        require_hooks()
         server_args.sampling_backend = server_args.sampling_backend or "pytorch"
         # The default on Hopper is FlashAttention 3, from sgl_kernel.
         server_args.mm_attention_backend = server_args.mm_attention_backend or "triton_attn"

@@ -7,6 +7,7 @@ from sglang_plugin.compat import window_pool
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.native_moe import register_experts
 from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
+from sglang_plugin.features import reason_inactive
 from sglang_plugin.flags import PLATFORM
 
 _NAME = "the twinhull platform"
@@ -18,6 +19,15 @@ def active_device() -> str | None:
 
     ours = current_platform.get_dispatch_key_name() == PLATFORM
     return current_platform.device_type if ours else None
+
+
+def require_hooks() -> None:
+    """SGLang activates a platform even when the general plugin, which mends it, is not loaded."""
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    if reason := reason_inactive():
+        raise RuntimeError(f"twinhull: cannot honour {_NAME}: {reason}")
 
 
 def declare() -> None:

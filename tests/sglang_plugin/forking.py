@@ -1,4 +1,4 @@
-"""The `sglang` command with workers forked instead of spawned: SGLang is imported once, not thrice."""
+"""The `sglang` command with forked workers, so that SGLang is imported once instead of thrice."""
 
 import multiprocessing
 from unittest.mock import patch

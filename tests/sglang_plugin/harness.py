@@ -15,10 +15,11 @@ _SMALL_GPU_POOLS = (
 )
 
 
-def _unused_models():
+def unused_models():
     """SGLang imports its hundreds of models in order to find one."""
     folder = Path(find_spec("sglang").origin).parent / "srt" / "models"
-    return {module.name for module in pkgutil.iter_modules([str(folder)])} - _MODELS_IN_USE
+    names = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    return ",".join(names - _MODELS_IN_USE)
 
 
 class SglangServer(Server):
@@ -33,7 +34,7 @@ class SglangServer(Server):
             env["CUDA_VISIBLE_DEVICES"] = ""
         module = "sglang.cli.main"
         if not as_user:
-            env["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(_unused_models())
+            env["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
         if not as_user and not gpu:
             module = "tests.sglang_plugin.forking"
             env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
@@ -41,6 +42,11 @@ class SglangServer(Server):
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         flags = ("--model-path", model, "--enable-cache-report", *flags)
         super().__init__([sys.executable, "-m", module, "serve", *flags], env)
+
+    def __exit__(self, kind=None, *exception):
+        if kind is not None:  # pytest shows it beside the failure
+            print(self.log()[-8000:])
+        super().__exit__(kind, *exception)
 
     def generate(self, prompts, max_tokens, prompt_logprobs=False, **request):
         """Greedy answers to lists of token ids, which the scheduler receives together."""

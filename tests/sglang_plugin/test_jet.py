@@ -4,6 +4,7 @@ import pytest
 
 from tests.cases import jet_nemotron as jet
 from tests.cases.jet_formulas import model_logprobs
+from tests.sglang_plugin import neighbours
 from tests.sglang_plugin.harness import SglangServer
 from tests.support.logprobs import assert_matches
 
@@ -64,12 +65,17 @@ def test_two_ranks_in_chunks_of_seven_with_a_window_pool_smaller_than_the_prompt
         assert server.stop()
 
 
-def test_untied_embeddings_with_overlapped_mixed_batches(tmp_path):
-    folder = jet.write_untied(tmp_path)
+def test_untied_in_mixed_batches_beside_another_platform_and_the_users_models(tmp_path):
+    folder = jet.write_untied(tmp_path / "untied")
+    neighbours.write_platform_plugin(tmp_path)
+    env = neighbours.on_path(tmp_path) | neighbours.write_model_package(tmp_path, "MyModel")
     flags = ("--disable-radix-cache", "--enable-mixed-chunk", "--chunked-prefill-size", 32)
-    with SglangServer(folder, *FLOAT32, *flags) as server:
+    with SglangServer(folder, *FLOAT32, *flags, env=env) as server:
         for answer in server.generate(jet.PROMPTS, jet.NEW_TOKENS):
             assert_matches(answer, model_logprobs(folder, answer.sequence))
+        assert server.usage() == {("jet_core", "reference")}
+        assert server.log().count("the platform plugin 'vendor' is active") == 1
+        assert "the user's model package was imported" in server.log()
 
 
 @pytest.mark.gpu

@@ -1,0 +1,114 @@
+"""Jet-Nemotron 2B with random weights through SGLang: twinhull's model beside SGLang's own.
+
+Both servers run at once on the twinhull CUDA platform, with the same flags, and take turns.
+"""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from sglang_plugin.flags import JET_VARIABLE
+from shared_ops import JetNemotronConfig
+from shared_ops.jet import checkpoint_shapes
+from tests.cases.jet_nemotron import config_dict
+from tests.sglang_plugin.harness import SglangServer
+from tests.support.logprobs import random_prompts
+
+REQUESTS, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 32, 4096, 128, 2
+CONTENDERS = {"twinhull": "on", "SGLang's own": "off"}
+FLAGS = (
+    *("--attention-backend", "triton", "--skip-tokenizer-init", "--stream-interval", DECODE_STEPS),
+    *("--max-running-requests", REQUESTS, "--cuda-graph-bs-decode", REQUESTS),
+    *("--max-total-tokens", 2 * REQUESTS * PROMPT_TOKENS, "--max-mamba-cache-size", 4 * REQUESTS),
+    *("--chunked-prefill-size", 8192),
+)
+CONFIG = config_dict("2B")
+
+
+def write_checkpoint(folder: Path) -> None:
+    torch.manual_seed(0)
+    tensors = {}
+    for name, shape in checkpoint_shapes(JetNemotronConfig(**CONFIG)).items():
+        noise = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+        offset = 1 if "norm" in name else -3 if "dt_bias" in name else 0
+        tensors[name] = (noise * shape[-1] ** -0.5 + offset).cpu()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+
+
+def check_agreement(servers: dict[str, SglangServer]) -> None:
+    """On a prompt inside the window, where SGLang's own model is right."""
+    prompts = random_prompts([256], CONFIG["vocab_size"])
+    ours, theirs = (
+        torch.tensor(server.generate(prompts, 1, prompt_logprobs=True)[0].prompt_logprobs)
+        for server in servers.values()
+    )
+    error, spread = (ours - theirs).abs().mean(), theirs.std()
+    print(f"log-probabilities differ by {error:.3f} on average, in a spread of {spread:.2f}")
+    if not error < 0.2 * spread:
+        raise AssertionError("the two models disagree")
+    if [bool(server.usage()) for server in servers.values()] != [True, False]:
+        raise AssertionError(f"{JET_VARIABLE} did not choose the model")
+
+
+def tokens_per_second(server: SglangServer, requests: int = REQUESTS) -> tuple[float, float]:
+    """Prefill, until every request has its first token; and decode, from then on."""
+    sampling = {"temperature": 0, "max_new_tokens": 1 + DECODE_STEPS, "ignore_eos": True}
+    prompts = random_prompts([PROMPT_TOKENS] * requests, CONFIG["vocab_size"])
+    body = {"input_ids": prompts, "sampling_params": sampling, "stream": True}
+    server.flush_cache()
+    first_tokens, last_tokens = [], []
+    start = time.perf_counter()
+    for line in server.request("/generate", body, stream=True).iter_lines(chunk_size=None):
+        if line.startswith(b"data: {"):
+            count = json.loads(line.removeprefix(b"data: "))["meta_info"]["completion_tokens"]
+            if count == 1:
+                first_tokens.append(time.perf_counter())
+            elif count == 1 + DECODE_STEPS:
+                last_tokens.append(time.perf_counter())
+    if not len(first_tokens) == len(last_tokens) == requests:
+        raise AssertionError(f"not every request was answered:\n{server.log()[-4000:]}")
+    prefill, decode = first_tokens[-1] - start, last_tokens[-1] - first_tokens[-1]
+    return requests * PROMPT_TOKENS / prefill, requests * DECODE_STEPS / decode
+
+
+def compare(servers: dict[str, SglangServer]) -> None:
+    rates: dict[str, list[tuple[float, float]]] = {name: [] for name in servers}
+    for _ in range(ROUNDS):
+        for name, server in servers.items():
+            rates[name].append(tokens_per_second(server))
+            print("{}: prefill {:,.0f}, decode {:,.0f}".format(name, *rates[name][-1]), flush=True)
+    print(f"{torch.cuda.get_device_name()}, {REQUESTS} requests of {PROMPT_TOKENS} tokens")
+    for column, phase in enumerate(("prefill", "decode")):
+        ours, theirs = (statistics.mean(row[column] for row in rows) for rows in rates.values())
+        print(f"{phase}: {ours:,.0f} against {theirs:,.0f} tokens/s, {ours / theirs:.2f}×")
+
+
+def main(before_timing: Callable[[], None] = lambda: None) -> None:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_checkpoint(folder)
+        servers = {}
+        for name, switch in CONTENDERS.items():
+            servers[name] = SglangServer(folder, *FLAGS, gpu=True, env={JET_VARIABLE: switch})
+            stack.push(servers[name].__exit__)
+        for server in servers.values():  # they start side by side
+            server.__enter__()
+        check_agreement(servers)
+        for server in servers.values():
+            tokens_per_second(server, requests=4)  # compiles what the timed runs need
+        before_timing()
+        compare(servers)
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a CUDA GPU")
+    main()

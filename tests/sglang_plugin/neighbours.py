@@ -1,0 +1,46 @@
+"""Other packages that share SGLang with twinhull, written to a folder for PYTHONPATH."""
+
+import os
+
+_PLATFORM = """
+from sglang_plugin.platforms.cpu import TwinhullCpuPlatform
+
+class VendorPlatform(TwinhullCpuPlatform):
+    def get_dispatch_key_name(self):
+        return "vendor"
+"""
+_MODEL = """
+import sys
+
+print("the user's model package was imported", file=sys.stderr)
+
+class {name}:
+    pass
+
+EntryClass = {name}
+"""
+
+
+def on_path(folder):
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), *inherited]))}
+
+
+def write_distribution(folder, name, version, entry_points=""):
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (info / "entry_points.txt").write_text(entry_points)
+
+
+def write_platform_plugin(folder):
+    (folder / "vendor.py").write_text("def find(): return 'vendor_platform:VendorPlatform'")
+    (folder / "vendor_platform.py").write_text(_PLATFORM)
+    write_distribution(folder, "vendor", "1", "[sglang.srt.platforms]\nvendor = vendor:find\n")
+
+
+def write_model_package(folder, architecture):
+    (folder / "my_models").mkdir()
+    (folder / "my_models" / "__init__.py").touch()
+    (folder / "my_models" / "model.py").write_text(_MODEL.format(name=architecture))
+    return {"SGLANG_EXTERNAL_MODEL_PACKAGE": "my_models"}

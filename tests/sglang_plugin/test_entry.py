@@ -1,0 +1,104 @@
+"""The entry points and the report, each in a fresh process."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.sglang_plugin import neighbours
+from tests.sglang_plugin.harness import unused_models
+from tests.support.loopback import child_environment
+
+LOAD = "from sglang_plugin import entry; print(entry.platform()); entry.register()"
+STOCK_CUDA = """
+import sglang_plugin.entry  # before the engine, which must not matter
+from sglang.srt import platforms
+
+platforms._is_cuda_available = lambda: True
+
+from sglang.srt.models import deepseek_v2
+from sglang_plugin import report
+
+print(report.json.dumps(report.collect()))
+
+from sglang.srt.layers.attention import attention_registry, vision
+from sglang.srt.models.registry import ModelRegistry
+
+for part in (
+    deepseek_v2.dsa_indexer_cls(),
+    attention_registry.ATTENTION_BACKENDS["twinhull_sparse_mla"],
+    vision.QKV_BACKEND_IMPL["twinhull"],
+    ModelRegistry.resolve_model_cls("JetNemotronForCausalLM")[0],
+):
+    assert part.__module__.startswith("sglang_plugin."), part
+"""
+
+
+def python(*arguments, **variables):
+    environment = child_environment(
+        CUDA_VISIBLE_DEVICES="", SGLANG_DISABLED_MODEL_ARCHS=unused_models(), **variables
+    )
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=600
+    )
+
+
+@pytest.fixture
+def old_sglang(tmp_path):
+    neighbours.write_distribution(tmp_path, "sglang", "0.5.9")
+    return neighbours.on_path(tmp_path)
+
+
+def test_an_unsupported_version_gets_one_message_and_no_engine_import(old_sglang):
+    run = python("-c", f"{LOAD}; import sys; assert 'sglang' not in sys.modules", **old_sglang)
+    assert (run.returncode, run.stdout) == (0, "None\n")
+    assert run.stderr == (
+        "twinhull: inactive, because it needs SGLang >=1.0.1,<1.1, and 0.5.9 is installed. "
+        "Every model runs on SGLang's own code\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "named"),
+    [
+        (["--attention-backend", "twinhull_sparse_mla"], {}, "--attention-backend twinhull_"),
+        (["--mm-attention-backend=twinhull"], {}, "--mm-attention-backend twinhull"),
+        ([], {"SGLANG_PLATFORM": "twinhull"}, "SGLANG_PLATFORM=twinhull"),
+    ],
+)
+def test_an_unsupported_version_stops_a_server_that_asks_for_us(
+    old_sglang, flags, variables, named
+):
+    run = python("-c", LOAD, *flags, **old_sglang, **variables)
+    assert run.returncode == 1
+    assert run.stderr.startswith(f"twinhull: cannot honour {named}")
+    assert run.stderr.endswith("and 0.5.9 is installed\n")
+
+
+@pytest.mark.slow
+def test_every_feature_installs_on_the_stock_cuda_platform():
+    """Only the platform's class is CUDA's: without a GPU and sgl_kernel nothing can run on it."""
+    run = python("-c", STOCK_CUDA)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    assert report["supported"]
+    assert report["platform"] == "CudaSRTPlatform"
+    assert report["platform_reason"] == "SGLang has its own CUDA platform here"
+    assert report["registrations"] == dict.fromkeys(
+        ["sparse_mla", "encoder_attention", "jet_nemotron"]
+    )
+
+
+@pytest.mark.slow
+def test_the_report_says_why_sglangs_own_jet_nemotron_stays():
+    run = python("-m", "sglang_plugin.report", TWINHULL_JET_NEMOTRON="off")
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    assert report["platform"] == "TwinhullCpuPlatform"
+    assert report["registrations"] == {
+        "platform": None,
+        "sparse_mla": None,
+        "encoder_attention": None,
+        "jet_nemotron": "TWINHULL_JET_NEMOTRON is off",
+    }
