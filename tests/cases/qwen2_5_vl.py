@@ -56,6 +56,8 @@ _CONFIG = {
 _PREPROCESSOR = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "processor_class": "Qwen2_5_VLProcessor",
+    "image_mean": [0.5] * 3,
+    "image_std": [0.25] * 3,
     "min_pixels": 56 * 56,
     "max_pixels": 280 * 280,
     "patch_size": 14,
