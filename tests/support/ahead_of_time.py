@@ -11,6 +11,7 @@ import json
 import pkgutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ GPUS = {
 }
 _TENSOR_MEMORY_COLUMNS = 512
 _ROOT = Path(__file__).parents[2]
+TRITON_RELEASES = [f"{major}.{minor}" for major, minor in devices.GLUON_RELEASES]
 
 
 class Launch(NamedTuple):
@@ -34,6 +36,15 @@ class Launch(NamedTuple):
     binary: str  # equal for launches that share one compilation
     shared_memory: int
     tensor_memory: int
+
+
+def path_of_triton(release):
+    """The `triton_path` for one of TRITON_RELEASES: None if that is the installed one."""
+    if version("triton").startswith(f"{release}."):
+        return None
+    path = _ROOT / f".cache/wheels/triton-{release}.0"
+    assert path.exists(), f"Triton {release} is missing: run `make wheels`"
+    return path
 
 
 def compile_launches(function, arch, *args, triton_path=None):

@@ -1,0 +1,80 @@
+# Every target builds what it needs from Python and make alone.
+PYTHON ?= python3
+ENGINE ?= vllm
+JOBS ?= 2
+UV := .venv-uv/bin/uv
+
+# By default the engines probe outside addresses, and vLLM sends usage statistics.
+export VLLM_HOST_IP := 127.0.0.1
+export SGLANG_HOST_IP := 127.0.0.1
+export HOST_IP := 127.0.0.1
+export VLLM_NO_USAGE_STATS := 1
+export DO_NOT_TRACK := 1
+export GLOO_SOCKET_IFNAME := lo
+# Without cached bytecode, an engine takes three times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.DEFAULT_GOAL := help
+.PHONY: help envs demo lint test test-quick performance
+
+help:
+	@echo "make demo [ENGINE=sglang]  serve small models through the plugin"
+	@echo "make test                  lint, types and every test"
+	@echo "make test-quick            lint and the tests that start no engine"
+	@echo "make envs                  build .venv-vllm and .venv-sglang"
+	@echo "make performance           on a GPU, rewrite the table and chart of docs/performance.md"
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+# The engines pin conflicting dependencies, so each has its own environment.
+envs: .venv-vllm/.ready .venv-sglang/.ready
+
+.venv-vllm/.ready: pyproject.toml requirements/dev.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) vllm==0.35.0 -r requirements/dev.txt -e .
+	touch $@
+
+.venv-sglang/.ready: pyproject.toml requirements/dev.txt requirements/sglang.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) -r requirements/sglang.txt -r requirements/dev.txt -e .
+	$(UV) pip install --quiet --python $(@D) --no-deps sglang==1.0.1
+	touch $@
+
+include tests/wheels.mk
+
+demo: .venv-$(ENGINE)/.ready
+	.venv-$(ENGINE)/bin/python -m demo --engine $(ENGINE)
+
+lint: .venv-vllm/.ready
+	.venv-vllm/bin/ruff check
+	.venv-vllm/bin/ruff format --check
+	.venv-vllm/bin/mypy
+
+# The suites run side by side, one thread each, the longest first.
+SUITES := suite-vllm suite-operators suite-sglang suite-project
+PYTEST := OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest --quiet --durations=5
+.PHONY: $(SUITES)
+
+test: envs wheels
+	$(MAKE) --no-print-directory --jobs=$(JOBS) --output-sync --keep-going $(SUITES) lint
+
+suite-vllm:
+	$(PYTEST) tests/vllm_plugin
+suite-operators:
+	$(PYTEST) tests/shared_ops
+suite-sglang:
+	$(subst .venv-vllm,.venv-sglang,$(PYTEST)) tests/sglang_plugin
+suite-project:
+	$(PYTEST) $(addprefix --ignore=tests/,shared_ops vllm_plugin sglang_plugin)
+
+test-quick: .venv-vllm/.ready wheels
+	.venv-vllm/bin/ruff check
+	$(PYTEST) --numprocesses=$(JOBS) -m "not slow" tests/shared_ops
+
+performance: .venv-vllm/.ready
+	$(UV) pip install --quiet --python .venv-vllm --no-deps --target .cache/rivals \
+		fla-core==0.6.2 sglang==1.0.1
+	PYTHONPATH=.cache/rivals .venv-vllm/bin/python -m benchmarks --json .cache/timings.json
+	.venv-vllm/bin/python -m benchmarks.report .cache/timings.json

@@ -1,0 +1,56 @@
+"""What the sparse prefill and decode suites share: the rivals and the result check."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Call, MissingRival, assert_near
+from benchmarks.rivals import load_vllm_library, rival_module
+from shared_ops import sparse_mla_attention
+
+_CHECKED_TOKENS = 32
+
+
+def flashmla() -> Any:
+    load_vllm_library("_flashmla_C.abi3.so")
+    return torch.ops._flashmla_C
+
+
+def bf16_rivals(q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor) -> dict[str, Call]:
+    """`kv` is [rows, 1, d], and `indices` [tokens, 1, topk] with any padding at the end."""
+    _, heads, width = q.shape
+    scale = width**-0.5
+    lengths = (indices[:, 0] >= 0).sum(1, dtype=torch.int32)
+
+    def flash() -> Any:
+        return flashmla().sparse_prefill_fwd(q, kv, indices, scale, 512, None, None, None)
+
+    def sglang() -> Any:
+        if width != 576 or heads > 64:
+            raise MissingRival("it takes 576 values a row and up to 64 heads")
+        module = rival_module("sglang.kernels.ops.attention.dsa.triton_sparse_mla_prefill")
+        return module.sparse_mla_prefill(q, kv, indices, scale, topk_length=lengths)
+
+    def vllm() -> Any:
+        module = rival_module("vllm.v1.attention.ops.xpu_mla_sparse")
+        return module.triton_bf16_mla_sparse_interface(q, kv, indices, scale, 512, width - 512)
+
+    return {"FlashMLA": flash, "SGLang Triton": sglang, "vLLM Triton": vllm}
+
+
+def result_check(
+    q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor, kv_format: str = "plain"
+) -> Callable[[str, Any], None]:
+    """Compares tokens from all over the batch with the reference backend."""
+    tokens, heads, width = q.shape
+    some = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS), device=q.device).long()
+    expected, _, _ = sparse_mla_attention(
+        q[some], kv, indices[some], width**-0.5, kv_format=kv_format, backend="reference"
+    )
+
+    def check(contender: str, result: Any) -> None:
+        out = result if isinstance(result, torch.Tensor) else result[0]
+        assert_near(contender, out.view(tokens, -1, 512)[some, :heads], expected, 1e-2)
+
+    return check

@@ -1,0 +1,60 @@
+"""Sparse MLA decode: each request attends to 2048 of its own 16384 rows."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Call, Case
+from benchmarks.sparse_common import bf16_rivals, flashmla, result_check
+from shared_ops import sparse_mla_attention, write_mla_cache
+
+CONTEXT, TOPK, PAGE_SIZE, WIDTH = 16384, 2048, 64, 576
+SCALE = WIDTH**-0.5
+
+
+def cases() -> Iterator[Case]:
+    shapes = [*product((1, 16, 128), (16, 64, 128)), (5, 16), (48, 16), (48, 64), (160, 64)]
+    for kv_format, (batch, heads) in product(("fp8_ds_mla", "plain"), shapes):
+        yield _case(batch, heads, kv_format)
+
+
+def inputs(batch: int, heads: int, kv_format: str) -> tuple[torch.Tensor, ...]:
+    q = torch.randn(batch, heads, WIDTH, dtype=torch.bfloat16, device="cuda")
+    kv = torch.randn(batch * CONTEXT, 1, WIDTH, dtype=torch.bfloat16, device="cuda")
+    if kv_format != "plain":
+        rows, kv = kv[:, 0], kv.new_empty(len(kv) // PAGE_SIZE, PAGE_SIZE, 656, dtype=torch.uint8)
+        slots = torch.arange(len(rows), device="cuda")
+        write_mla_cache(rows[:, :512], rows[:, 512:], kv, slots, kv_format=kv_format)
+    first_rows = CONTEXT * torch.arange(batch, device="cuda")[:, None]
+    picks = torch.rand(batch, CONTEXT, device="cuda").topk(TOPK).indices + first_rows
+    return q, kv, picks.int()[:, None]
+
+
+def _flashmla_fp8(q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor) -> Call:
+    # It takes 64 or 128 heads. Neither the padding nor its schedule is timed.
+    padded = torch.nn.functional.pad(q, (0, 0, 0, max(0, 64 - q.shape[1])))[:, None]
+    schedule = [None, None]
+
+    def call() -> Any:
+        out, _, *schedule[:] = flashmla().sparse_decode_fwd(
+            padded, kv[:, :, None], indices, None, None, *schedule,
+            None, None, None, 512, SCALE, None, False,
+        )  # fmt: skip
+        return out
+
+    return call
+
+
+def _case(batch: int, heads: int, kv_format: str) -> Case:
+    q, kv, indices = inputs(batch, heads, kv_format)
+    fp8 = kv_format != "plain"
+    return Case(
+        name=f"{'fp8' if fp8 else 'bf16'}, batch {batch}, {heads} heads",
+        ours=lambda: sparse_mla_attention(q, kv, indices, SCALE, kv_format=kv_format),
+        rivals={"FlashMLA": _flashmla_fp8(q, kv, indices)} if fp8 else bf16_rivals(q, kv, indices),
+        check=result_check(q, kv, indices, kv_format),
+        flops=2 * batch * heads * TOPK * (WIDTH + 512),
+        memory_bytes=batch * TOPK * kv[0, 0].nbytes + q.nbytes * (1 + 512 / WIDTH),
+    )
