@@ -14,7 +14,8 @@ def quantize_e4m3(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """x [..., dim] as e4m3 values, and an fp32 scale [...] to multiply each row by.
 
-    The scale is the smallest power of two that brings the row within e4m3's range.
+    The scale is the smallest power of two that brings the row within e4m3's range. A row
+    that holds NaN or an infinity comes back as zeros with a NaN scale.
     """
     check_is_tensor("x", x)
     check_tensor("x", x, (*("rows",) * (x.ndim - 1), "dim"), FLOAT_DTYPES)

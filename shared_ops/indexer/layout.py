@@ -8,6 +8,7 @@ from shared_ops.runtime.checks import check_tensor
 
 E4M3 = torch.float8_e4m3fn
 SCALE_BYTES = 4
+SMALLEST_PEAK = 1e-4  # a row is scaled as if its largest value were at least this
 
 
 def check_cache(cache: torch.Tensor, dim: int | None, device: torch.device | None) -> None:
@@ -20,10 +21,13 @@ def check_cache(cache: torch.Tensor, dim: int | None, device: torch.device | Non
             f"got shape {list(cache.shape)}"
         )
     page_stride, row_stride, byte_stride = cache.stride()
-    if byte_stride != 1 or (page_size > 1 and row_stride != row_bytes) or page_stride % SCALE_BYTES:
+    if byte_stride != 1 or (page_size > 1 and row_stride != row_bytes):
+        raise ValueError(f"cache must have contiguous pages; got strides {cache.stride()}")
+    offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()  # untraceable
+    if page_stride % SCALE_BYTES or offset % SCALE_BYTES:
         raise ValueError(
-            "cache must have contiguous pages, a multiple of 4 bytes apart; "
-            f"got strides {cache.stride()}"
+            "each page of cache must start at a multiple of 4 bytes; "
+            f"got offset {offset} and strides {cache.stride()}"
         )
 
 

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 
 import torch
 
-from shared_ops.indexer.layout import E4M3, PagedKeys, index_cache_views
+from shared_ops.indexer.layout import E4M3, SMALLEST_PEAK, PagedKeys, index_cache_views
 
-_E4M3_MAX = 448.0
-_SMALLEST_PEAK = 1e-4  # keeps the scale of an all-zero row a normal number
 _TILE_ELEMENTS = 1 << 22
 _KEYS_PER_TILE = 4096
 _UNSEEN = float("-inf")
 
 
-def quantize(
+def quantize_e4m3(
     x: torch.Tensor, weights: torch.Tensor | None, values: torch.Tensor, scales: torch.Tensor
 ) -> None:
     rounded, row_scales = _round_rows(x)
@@ -67,10 +65,12 @@ def indexer_topk(
 
 def _round_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.float()
-    peak = x.abs().nan_to_num(0.0, posinf=0.0).amax(-1).clamp_min(_SMALLEST_PEAK)
+    peak = x.abs().amax(-1).clamp_min(SMALLEST_PEAK)
     mantissa, exponent = torch.frexp(peak)  # 448 is 0.875 · 2⁹
     scales = torch.ldexp(torch.ones_like(peak), exponent - 9 + (mantissa > 0.875))
-    return (x / scales[..., None]).clamp(-_E4M3_MAX, _E4M3_MAX).to(E4M3), scales
+    finite = peak.isfinite()
+    values = torch.where(finite[..., None], x / scales[..., None], 0.0)
+    return values.to(E4M3), scales.masked_fill_(~finite, float("nan"))
 
 
 def _token_groups(

@@ -142,7 +142,7 @@ def _indexer_scores(
 def _topk_positions(
     scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor, backend: str | None
 ) -> None:
-    run = TOPK_POSITIONS.select(backend, scores.device, scores.dtype)
+    run = TOPK_POSITIONS.select(backend, scores.device, scores.dtype, topk=out.shape[1])
     if out.numel():
         run(scores, key_counts, out)
 
@@ -160,7 +160,8 @@ def _indexer_topk(
     out: torch.Tensor,
     backend: str | None,
 ) -> None:
-    run = INDEXER_TOPK.select(backend, q.device, q.dtype, heads=q.shape[1], dim=q.shape[2])
+    _, heads, dim = q.shape
+    run = INDEXER_TOPK.select(backend, q.device, q.dtype, heads=heads, dim=dim, topk=out.shape[1])
     if out.numel():
         keys = PagedKeys(cache, block_table, request_ids, key_counts, max_keys)
         run(q, weights, keys, as_slots, out)

@@ -1,0 +1,87 @@
+"""The indexer, scores and top-k together, beside DeepGEMM's scores followed by `torch.topk`.
+
+For a prefill, DeepGEMM is handed the keys already gathered from their pages. We read the pages.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from types import ModuleType
+
+import torch
+
+from benchmarks.harness import Case
+from benchmarks.rivals import rival_module
+from shared_ops import index_cache_views, indexer_scores, indexer_topk, write_index_cache
+
+_DIM, _PAGE, _TOPK = 128, 64, 2048
+_CHECKED_TOKENS = 4
+_LEAST_AGREEMENT = 0.99  # fp8 tensor cores round, which swaps a few keys at the threshold
+_RIVAL = "DeepGEMM + torch.topk"
+
+
+def cases() -> Iterator[Case]:
+    yield _case(requests=1, new_tokens=4096, keys=32768, heads=64)
+    yield _case(requests=1, new_tokens=4096, keys=32768, heads=32)
+    yield _case(requests=1, new_tokens=8192, keys=8192, heads=64)
+    yield _case(requests=1, new_tokens=1024, keys=131072, heads=64)
+    for requests, keys in [(1, 32768), (16, 32768), (64, 32768), (256, 8192), (4, 131072)]:
+        yield _case(requests, new_tokens=1, keys=keys, heads=64)
+
+
+def _deep_gemm() -> ModuleType:
+    return rival_module("deep_gemm", "vllm.third_party.deep_gemm")
+
+
+def _case(requests: int, new_tokens: int, keys: int, heads: int) -> Case:
+    tokens, pages = requests * new_tokens, requests * keys // _PAGE
+    with torch.device("cuda"):
+        paged = torch.empty(pages, _PAGE, _DIM + 4, dtype=torch.uint8)
+        k = torch.randn(requests * keys, _DIM, dtype=torch.bfloat16)
+        write_index_cache(k, paged, torch.arange(len(k)))
+        q = torch.randn(tokens, heads, _DIM).to(torch.float8_e4m3fn)
+        weights = torch.randn(tokens, heads)
+        table = torch.randperm(pages).int().view(requests, -1)
+        ids = torch.arange(requests).repeat_interleave(new_tokens).int()
+        counts = torch.arange(keys - new_tokens + 1, keys + 1).repeat(requests).int()
+        starts = torch.zeros_like(counts)
+
+    @cache
+    def gathered() -> tuple[torch.Tensor, torch.Tensor]:
+        values, scales = index_cache_views(paged)
+        rows = values.view(torch.uint8)[table[0]].flatten(0, 1)
+        return rows.view(values.dtype), scales[table[0]].flatten()
+
+    @cache
+    def schedule() -> torch.Tensor:
+        multiprocessors = _deep_gemm().get_num_sms()
+        return _deep_gemm().get_paged_mqa_logits_metadata(counts[:, None], _PAGE, multiprocessors)
+
+    def rival() -> torch.Tensor:
+        if new_tokens > 1:
+            scores = _deep_gemm().fp8_fp4_mqa_logits(
+                (q, None), gathered(), weights, starts, counts, keys
+            )
+        else:
+            scores = _deep_gemm().fp8_fp4_paged_mqa_logits(
+                (q[:, None], None),
+                *(paged[:, :, None], weights, counts[:, None], table, schedule(), keys),
+            )
+        return scores.topk(_TOPK, sorted=False).indices
+
+    def check(contender: str, picked: torch.Tensor) -> None:
+        last = slice(-_CHECKED_TOKENS, None)
+        batch = (q[last], weights[last], paged, table, ids[last], counts[last])
+        scores = indexer_scores(*batch, max_keys=keys, backend="reference")
+        for found, best in zip(picked[last], scores.topk(_TOPK).indices, strict=True):
+            if (share := torch.isin(best, found).float().mean().item()) < _LEAST_AGREEMENT:
+                raise AssertionError(f"{contender} is wrong: it found {share:.1%} of the best keys")
+
+    work = f"prefill of {new_tokens}" if new_tokens > 1 else f"decode, batch {requests}"
+    return Case(
+        name=f"{work}, {keys} keys, {heads} heads",
+        ours=lambda: indexer_topk(q, weights, paged, table, ids, counts, _TOPK, max_keys=keys),
+        rivals={_RIVAL: rival},
+        check=check,
+        flops=int(counts[counts > _TOPK].sum()) * heads * _DIM,
+        memory_bytes=paged.nbytes + q.nbytes + 4 * tokens * _TOPK,
+    )

@@ -1,0 +1,152 @@
+"""Exact top-k, as a tournament of tiles.
+
+A program holds up to TILE scores in its registers and keeps the best k, in their original order.
+A row that fits one tile is finished by that. A longer row leaves k candidates per tile, which the
+next round treats as its row. The order never changes, so in every round the earliest of equal
+scores wins.
+"""
+
+import triton
+import triton.language as tl
+
+from shared_ops.indexer.kernels.pages import load_key_count, load_page, visible_keys
+from shared_ops.indexer.kernels.threshold import find_threshold
+
+_SAMPLES = tl.constexpr(256)
+_BY_CALL = [
+    "requests", "capacity", "table_stride", "pages", "as_slots", "round_index", "topk",
+    "out_stride", "scratch_stride", "source_offset", "target_offset", "positions_offset",
+    "stash_offset",
+]  # fmt: skip
+
+
+@triton.jit
+def _count_bits(word):
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _pack(flags, stash):
+    """[words, 32] booleans as [words] of bits.
+
+    The sum leaves each word with eight threads, which would all repeat the work that follows. A
+    trip through memory deals the words out.
+    """
+    bits = tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32)
+    words = stash + tl.arange(0, flags.shape[0])
+    tl.store(words, tl.sum(tl.where(flags, bits[None, :], 0), 1))
+    tl.debug_barrier()
+    packed = tl.load(words)
+    tl.debug_barrier()
+    return packed
+
+
+@triton.jit
+def _lowest_bit(word):
+    return word & ((word ^ 0xFFFFFFFF) + 1)
+
+
+@triton.jit
+def _first_bits(words, wanted):
+    """The words with all but the first `wanted` of their set bits cleared."""
+    sizes = _count_bits(words)
+    quota = wanted - (tl.cumsum(sizes) - sizes)
+    kept = tl.zeros_like(words)
+    for taken in range(tl.max(tl.minimum(quota, sizes))):
+        kept |= tl.where(taken < quota, _lowest_bit(words ^ kept), 0)
+    return kept
+
+
+@triton.jit
+def _write_best(source, count, k, target, stash, SIZE: tl.constexpr):
+    """Write where the best k of `count` scores stand, ascending. k < count ≤ SIZE."""
+    starts = tl.arange(0, SIZE // 32) * 32
+    offsets = starts[:, None] + tl.arange(0, 32)[None, :]
+    padded = (count + 3) // 4 * 4  # so that whole 16-byte vectors are loaded
+    padding = count + tl.arange(0, 4)
+    tl.store(source + padding, float("-inf"), padding < padded)
+    tl.debug_barrier()
+    scores = tl.load(source + offsets, offsets < padded, float("-inf"))
+    samples = tl.load(source + tl.arange(0, _SAMPLES) * count // _SAMPLES)
+    low_score = tl.min(tl.where(samples > float("-inf"), samples, float("inf")))
+    threshold, above = find_threshold(scores, count, k, low_score)
+
+    chosen = _pack(scores > threshold, stash)
+    if above < k:
+        tied = tl.where(scores == scores, scores, float("-inf")) == threshold
+        chosen |= _first_bits(_pack(tied, stash), k - above)
+    sizes = _count_bits(chosen)
+    place = tl.cumsum(sizes) - sizes
+    for taken in range(tl.max(sizes)):
+        bit = _lowest_bit(chosen)
+        tl.store(target + place + taken, starts + _count_bits(bit - 1), taken < sizes)
+        chosen ^= bit
+
+
+@triton.jit
+def _candidates_left(count, topk, TILE: tl.constexpr):
+    return count // TILE * topk + tl.minimum(count % TILE, topk)
+
+
+@triton.jit(
+    do_not_specialize=_BY_CALL,
+    do_not_specialize_on_alignment=["table", "request_ids", "key_counts", "out"],
+)
+def topk_round_kernel(
+    scratch, out, table, request_ids, key_counts,
+    requests, capacity, table_stride, pages, as_slots, round_index, topk,
+    out_stride, scratch_stride, source_offset, target_offset, positions_offset, stash_offset,
+    PAGE: tl.constexpr, TILE: tl.constexpr, SMALL_TILE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid (tokens, programs that share a row's tiles). `table` is None where nothing is paged.
+
+    A row of `scratch` holds this round's scores at `source_offset` and the next round's at
+    `target_offset`. Candidates' positions lie `positions_offset` after their scores. Each tile
+    has a bit per score at `stash_offset`.
+    """
+    token = tl.program_id(0)
+    if table is None:
+        count = load_key_count(key_counts, token, True, capacity)
+    else:
+        request, count = visible_keys(request_ids, key_counts, token, True, requests, capacity)
+    tiles = tl.maximum(tl.cdiv(count, TILE), 1)
+    for _ in range(round_index):
+        count = _candidates_left(count, topk, TILE)
+        tiles = tl.where(tiles > 1, tl.cdiv(count, TILE), 0)
+    is_final = tiles == 1
+    row = scratch + token.to(tl.int64) * scratch_stride
+    out += token.to(tl.int64) * out_stride
+
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        source = tl.multiple_of(row + source_offset + tile * TILE, 16)
+        source_positions = (source + positions_offset).to(tl.pointer_type(tl.int32))
+        size = tl.minimum(count - tile * TILE, TILE)
+        kept_scores = row + target_offset + tile * topk
+        kept_positions = (kept_scores + positions_offset).to(tl.pointer_type(tl.int32))
+        target = out if is_final else kept_positions
+        stash = (row + stash_offset + tile * (TILE // 32)).to(tl.pointer_type(tl.uint32))
+        if size > SMALL_TILE:
+            _write_best(source, size, topk, target, stash, TILE)
+        elif size > topk:
+            _write_best(source, size, topk, target, stash, SMALL_TILE)
+        tl.debug_barrier()  # other threads read what those wrote
+
+        for start in range(0, topk, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            filled = columns < tl.minimum(size, topk)
+            index = tl.load(target + columns, filled & (size > topk), 0)
+            index = tl.where(size > topk, index, columns)
+            picked = tl.load(source_positions + index, filled & (round_index > 0), 0)
+            picked = tl.where(round_index > 0, picked, tile * TILE + index)
+            if not is_final:
+                tl.store(kept_scores + columns, tl.load(source + index, filled), filled)
+            elif table is not None:  # noqa: SIM102 (this test is made at compile time)
+                if as_slots != 0:
+                    table_row = table + request.to(tl.int64) * table_stride
+                    page = load_page(table_row, picked, filled, PAGE)
+                    filled &= (page >= 0) & (page < pages)
+                    picked = page.to(tl.int32) * PAGE + picked % PAGE
+            tl.debug_barrier()  # threads that hold the same column have all read it
+            tl.store(target + columns, tl.where(filled, picked, -1), columns < topk)

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from shared_ops import indexer_topk, quantize_index_queries, write_index_cache
+from tests.support.ahead_of_time import GPUS, assert_fit, compile_launches
+
+pytestmark = pytest.mark.slow
+
+
+def run_layer(tokens, keys, heads=64, page_size=64):
+    cache = torch.empty(3, page_size, 132, dtype=torch.uint8)
+    indices = torch.zeros(tokens, dtype=torch.int32)
+    q = torch.empty(tokens, heads, 128, dtype=torch.bfloat16)
+    write_index_cache(q[:, 0], cache, indices, backend="triton")
+    queries = quantize_index_queries(q, torch.empty(tokens, heads), backend="triton")
+    table = torch.empty(tokens, -(-keys // page_size), dtype=torch.int32)
+    indexer_topk(*queries, cache, table, indices, indices, 2048, max_keys=keys, backend="triton")
+
+
+def serve_growing_batches():
+    for tokens, keys in [(1, 1), (3, 64), (16, 5000), (17, 163_840), (700, 163_840)]:
+        run_layer(tokens, keys)
+
+
+def serve_other_models():
+    run_layer(4, 64, heads=32)
+    run_layer(4, 64, heads=128)
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_four_kernels_serve_every_batch_and_fit_the_gpu(arch):
+    launches = compile_launches(serve_growing_batches, arch)
+    assert_fit(launches, arch)
+    assert len({launch.binary for launch in launches}) == 4
+
+
+@pytest.mark.parametrize("arch", [86, 100, 120])
+def test_other_head_counts_fit_the_tightest_gpus(arch):
+    assert_fit(compile_launches(serve_other_models, arch), arch)

@@ -1,0 +1,92 @@
+"""What an engine needs beyond right answers: graphs, tracing, large sizes and bounded memory."""
+
+import pytest
+import torch
+
+from shared_ops import (
+    indexer_scores,
+    indexer_topk,
+    quantize_index_queries,
+    topk_positions,
+    write_index_cache,
+)
+from tests.shared_ops.indexer.batches import make_batch
+from tests.support.tensors import capture_graph, no_host_sync, relative_error
+
+
+@pytest.mark.slow
+def test_a_whole_layer_traces_without_a_graph_break(device):
+    def layer(q, k, slots, batch):
+        write_index_cache(k, batch.cache, slots)
+        queries = quantize_index_queries(q, batch.weights)
+        return indexer_topk(*queries, *batch[2:], 8, max_keys=64, as_slots=True)
+
+    batch = make_batch([(5, 40)], device)
+    q, k = torch.randn(5, 4, 128, device=device), torch.randn(5, 128, device=device) * 9
+    slots = torch.tensor(batch.slots(4)[-5:], device=device)
+    copy = batch._replace(cache=batch.cache.clone())
+    traced = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(traced(q, k, slots, copy), layer(q, k, slots, batch))
+    assert torch.equal(copy.cache, batch.cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "page_size"), [(64, 64), (32, 64), (64, 1)])
+def test_a_mixed_batch_at_serving_size(device, heads, page_size):
+    requests = [(1, 70_000), (301, 40_000), (1, 5), (130, 2100), (1, 9000)]
+    batch = make_batch(requests, device, heads=heads, page_size=page_size)
+    scores = indexer_scores(*batch, max_keys=70_000)
+    expected = indexer_scores(*batch, max_keys=70_000, backend="reference")
+    assert torch.equal(scores.isfinite(), expected.isfinite())
+    assert relative_error(scores[scores.isfinite()], expected[scores.isfinite()]) < 1e-3
+    best = topk_positions(scores, batch.key_counts, 2048, backend="reference")
+    assert torch.equal(indexer_topk(*batch, 2048, max_keys=70_000), best)
+
+
+@pytest.mark.gpu
+def test_a_graph_captured_on_short_requests_serves_long_ones(device):
+    batch = make_batch([(1, 70_000), (1, 3000), (1, 40_000), (1, 9)], device, heads=64)
+    real_counts = batch.key_counts.clone()
+    batch.key_counts.fill_(1)
+    graph, picked = capture_graph(lambda: indexer_topk(*batch, 2048, max_keys=163_840))
+    batch.key_counts.copy_(real_counts)
+    batch.request_ids[3] = -1
+    graph.replay()
+    with no_host_sync():
+        eager = indexer_topk(*batch, 2048, max_keys=70_000)
+    assert torch.equal(picked, eager)
+    assert (picked >= 0).sum(1).tolist() == [2048, 2048, 2048, 0]
+
+
+@pytest.mark.gpu
+def test_scratch_memory_stays_under_512_mb_at_a_million_keys(device):
+    batch = make_batch([(1024, 8192)], device, heads=64)
+    batch = batch._replace(block_table=batch.block_table.repeat(1, 128))
+    batch.key_counts.add_((1 << 20) - 8192)
+    out = torch.empty(1024, 2048, dtype=torch.int32, device=device)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    indexer_topk(*batch, 2048, max_keys=1 << 20, out=out)
+    assert torch.cuda.max_memory_allocated() - before < 512e6
+    last = batch.of_tokens([-1])
+    scores = indexer_scores(*last, max_keys=1 << 20)
+    assert torch.equal(out[-1:], topk_positions(scores, last.key_counts, 2048, backend="reference"))
+
+
+def test_pages_and_queries_past_two_gigabytes(device):
+    """Far strides, so that on a CPU the memory between is never touched."""
+
+    def spread(tensor):
+        room = torch.empty((1 << 31) + 2 * tensor[0].numel(), dtype=tensor.dtype, device=device)
+        far = room.as_strided(tensor.shape, (1 << 30, *tensor.stride()[1:]))
+        return far.copy_(tensor)
+
+    near = make_batch([(3, 128)], device)
+    near.block_table[0] = torch.tensor([2, 1])
+    far = near._replace(cache=spread(near.cache), q=spread(near.q))
+    k, slots = torch.randn(128, 128, device=device), torch.arange(64, 192, device=device)
+    write_index_cache(k, near.cache, slots, backend="reference")
+    write_index_cache(k, far.cache, slots, backend="triton")
+    assert torch.equal(far.cache, near.cache)
+    scores = (indexer_scores(*batch, max_keys=128, backend="triton") for batch in (near, far))
+    assert torch.equal(*scores)
