@@ -9,6 +9,12 @@ class VendorPlatform(TwinhullCpuPlatform):
     def get_dispatch_key_name(self):
         return "vendor"
 """
+_MEDDLER = """
+def register():
+    from sglang.srt.layers.attention.dsa import dsa_fp4_indexer
+
+    dsa_fp4_indexer.dsa_indexer_cls = lambda new_argument=None: dsa_fp4_indexer.Indexer
+"""
 _MODEL = """
 import sys
 
@@ -44,3 +50,8 @@ def write_model_package(folder, architecture):
     (folder / "my_models" / "__init__.py").touch()
     (folder / "my_models" / "model.py").write_text(_MODEL.format(name=architecture))
     return {"SGLANG_EXTERNAL_MODEL_PACKAGE": "my_models"}
+
+
+def write_plugin_that_moves_the_indexer(folder):
+    (folder / "meddler.py").write_text(_MEDDLER)
+    write_distribution(folder, "meddler", "1", "[sglang.srt.plugins]\nmeddler = meddler:register\n")

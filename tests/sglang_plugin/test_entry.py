@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from tests.cases.sparse_mla import checkpoint
 from tests.sglang_plugin import neighbours
-from tests.sglang_plugin.harness import unused_models
+from tests.sglang_plugin.harness import SglangServer, unused_models
 from tests.support.loopback import child_environment
 
 LOAD = "from sglang_plugin import entry; print(entry.platform()); entry.register()"
@@ -102,3 +103,13 @@ def test_the_report_says_why_sglangs_own_jet_nemotron_stays():
         "encoder_attention": None,
         "jet_nemotron": "TWINHULL_JET_NEMOTRON is off",
     }
+
+
+@pytest.mark.slow
+def test_a_hook_that_does_not_apply_in_the_worker_stops_the_server(tmp_path):
+    neighbours.write_plugin_that_moves_the_indexer(tmp_path)
+    flags = ("--attention-backend", "twinhull_sparse_mla")
+    server = SglangServer(checkpoint("deepseek_v32"), *flags, env=neighbours.on_path(tmp_path))
+    reason = r"cannot honour --attention-backend twinhull_sparse_mla: .*dsa_indexer_cls takes \(new"
+    with pytest.raises(RuntimeError, match=reason), server:
+        pass

@@ -1,0 +1,36 @@
+"""Asking an SGLang server about the tiny Qwen2.5-VL's two images."""
+
+import base64
+import io
+
+import torch
+from transformers import AutoTokenizer
+
+from tests.cases import qwen2_5_vl as qwen
+from tests.support.logprobs import assert_matches, logprob_errors
+
+NEW_TOKENS = 8
+
+
+def _as_png(image):
+    file = io.BytesIO()
+    image.save(file, "png")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def ask(server, folder):
+    prompt = AutoTokenizer.from_pretrained(folder)(qwen.PROMPT)["input_ids"]
+    images = [_as_png(image) for image in qwen.images()]
+    (answer,) = server.generate([prompt], NEW_TOKENS, image_data=[images])
+    answer.prompt = qwen.prompt_tokens(folder)  # as the server expands it
+    return answer
+
+
+def check(folder, answer, dtype=torch.float32):
+    """Within 1e-3 in float32, else twice transformers' own error. Returns the worst error."""
+    exact, tolerance = qwen.reference(folder, answer), 1e-3
+    if dtype != torch.float32:
+        own_errors = qwen.reference(folder, answer, dtype) - exact
+        tolerance = 2 * float(own_errors[len(answer.prompt) - 1 :].abs().max())
+    assert_matches(answer, exact, tolerance)
+    return float(logprob_errors(answer, exact).max())
