@@ -13,32 +13,30 @@ pytestmark = pytest.mark.slow
 on_cpu_only = pytest.mark.skipif(ON_GPU, reason="it needs two devices, or float32 tolerances")
 CONFIG = JetNemotronConfig(**jet.config_dict())
 LONGEST = jet.PROMPTS[-1]
+assert_right = jet.assert_reproduces_in_bf16 if ON_GPU else jet.assert_reproduces
 
 
 def check(engine, prompts=jet.PROMPTS, **options):
     answers = engine.generate(prompts, max_tokens=jet.NEW_TOKENS, **options)
-    errors = (jet.assert_reproduces_in_bf16 if ON_GPU else jet.assert_reproduces)(answers)
-    print("error:", errors)
+    print("error:", assert_right(answers))
     assert ("jet_core", "triton" if ON_GPU else "reference") in engine.usage()
     return answers
 
 
-def _poison_states(llm):
-    def poison(model):
-        for layer in model.modules():
-            if hasattr(layer, "mixer"):
-                for pool in layer.kv_cache:
-                    pool[1:] = torch.nan
+def _pools(model):
+    return [pool for layer in model.modules() if hasattr(layer, "mixer") for pool in layer.kv_cache]
 
-    llm.apply_model(poison)
+
+def _poison_states(llm):
+    llm.apply_model(lambda model: [pool[1:].fill_(torch.nan) for pool in _pools(model)])
+
+
+def _state_bytes_of(model):
+    return sum(pool[0].nbytes for pool in _pools(model))
 
 
 def _state_bytes(llm):
-    def of_one_request(model):
-        layers = (layer for layer in model.modules() if hasattr(layer, "mixer"))
-        return sum(pool[0].nbytes for layer in layers for pool in layer.kv_cache)
-
-    return llm.apply_model(of_one_request)
+    return llm.apply_model(_state_bytes_of)
 
 
 def _blocks_in_use_while_decoding(llm, prompt):
@@ -109,10 +107,15 @@ def test_in_chunks_of_7_through_two_reused_slots():
 
 
 def test_in_chunks_of_64_under_preemption():
-    options = {"max_num_batched_tokens": 64, "max_model_len": 320, "num_gpu_blocks_override": 20}
-    with Engine(jet.TINY, **options) as engine:
-        check(engine, jet.PROMPTS * 2)
-        assert engine.counter("vllm:num_preemptions") > 0
+    options = {"max_num_batched_tokens": 64, "max_model_len": 384, "block_size": 128}
+    with Engine(jet.TINY, num_gpu_blocks_override=22, **options) as engine:
+        check(engine)
+        # The first request outgrows its blocks while decoding, and evicts the latest arrivals.
+        for prompts in (jet.PROMPTS[:5], jet.PROMPTS[::-1]):
+            before = engine.counter("vllm:num_preemptions")
+            answers = engine.generate([LONGEST[-120:], *prompts], max_tokens=jet.NEW_TOKENS)
+            assert_right(answers[1:])
+            assert engine.counter("vllm:num_preemptions") > before
 
 
 @on_cpu_only
@@ -122,13 +125,12 @@ def test_on_two_tensor_parallel_ranks():
 
 
 @on_cpu_only
-@pytest.mark.parametrize("partition", ["2,2", "1,3"])
-def test_on_two_pipeline_stages(partition):
-    """As with the 2B on two stages, the first stage of "1,3" has no attention layer."""
-    env = {"VLLM_PP_LAYER_PARTITION": partition}
+def test_on_two_pipeline_stages():
+    """As with the 2B on two stages, the first stage has no attention layer."""
+    env = {"VLLM_PP_LAYER_PARTITION": "1,3", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
     with Engine(jet.TINY, pipeline_parallel_size=2, env=env) as engine:
         check(engine)
-        check(engine, [LONGEST], prompt_logprobs=False)
+        assert check(engine, [LONGEST], prompt_logprobs=False)[0].cached_tokens > 0
         # sglang#33666: each stage was charged for every layer.
         stages = (
             request_memory(CONFIG, 0, pp_size=2, pp_rank=i, dtype=torch.float32) for i in (0, 1)

@@ -1,0 +1,107 @@
+"""Jet-Nemotron 2B with random weights through vLLM: `python -m benchmarks.jet_serving`.
+
+The engine runs with its defaults. One request of 64K tokens gives the prefill rate and the latency
+at batch 1. The requests of the large batch skip their prefill: each gets 64K tokens' worth of its
+own cache blocks, filled with random values, and then decodes as any request does.
+"""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
+from tests.cases.jet_nemotron import config_dict
+from tests.support.logprobs import random_prompts
+from tests.support.loopback import LOOPBACK
+
+CONTEXT, BATCH, STEPS = 65_536, 128, 200
+SETTLING_STEPS = 16
+LONGEST_ANSWER = 4096  # early requests keep decoding until the last has joined
+CACHE_BYTES = 30 * 2**30
+CONFIG = config_dict("2B")
+
+
+def start_engine(folder: Path) -> Any:
+    os.environ.update(LOOPBACK | {USAGE_DIR_VARIABLE: str(folder)})
+    from vllm import LLM
+
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    connector = {
+        "kv_connector": "JetBenchConnector",
+        "kv_connector_module_path": "benchmarks.jet_connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"fill_mean": 0.0, "fill_std": 1.0},
+    }
+    return LLM(
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=CONTEXT + LONGEST_ANSWER,
+        max_num_seqs=BATCH,
+        kv_cache_memory_bytes=CACHE_BYTES,
+        gpu_memory_utilization=0.1,  # only checked against free memory: the cache's size is given
+        kv_transfer_config=connector,
+    ).llm_engine
+
+
+def decode(engine: Any, name: str, prompts: list[list[int]]) -> tuple[float, float]:
+    """Seconds until every request has a token; and tokens a second once all are decoding."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    sampling = SamplingParams(
+        temperature=0,
+        max_tokens=LONGEST_ANSWER,
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+    counts = {f"{name}-{i}": 0 for i in range(len(prompts))}
+
+    def run_until(least: int) -> tuple[float, int]:
+        while min(counts.values()) < least:
+            for output in engine.step():
+                if output.finished:
+                    raise AssertionError("a request ended before the batch was measured")
+                counts[output.request_id] += len(output.outputs[0].token_ids)
+        return time.perf_counter(), sum(counts.values())
+
+    submitted = time.perf_counter()
+    for request, prompt in zip(counts, prompts, strict=True):
+        engine.add_request(request, {"prompt_token_ids": prompt}, sampling)
+    started, _ = run_until(1)
+    begin, tokens_before = run_until(SETTLING_STEPS)
+    end, tokens = run_until(SETTLING_STEPS + STEPS)
+    engine.abort_request(list(counts))
+    return started - submitted, (tokens - tokens_before) / (end - begin)
+
+
+def main(when_ready: Callable[[], None] = lambda: None) -> None:
+    warm_up, alone, *batch = random_prompts(
+        [20_000] + [CONTEXT] * (1 + BATCH), CONFIG["vocab_size"]
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        engine = start_engine(Path(folder))
+        from benchmarks.jet_connector import FILLED
+
+        decode(engine, "warm-up", [warm_up])
+        if read_usage(folder) != {("jet_core", "triton")}:
+            raise AssertionError(f"the Triton kernels did not serve: {read_usage(folder)}")
+        when_ready()
+        print(f"{torch.cuda.get_device_name()}, Jet-Nemotron 2B, {CONTEXT} tokens of context")
+        seconds, rate = decode(engine, "alone", [alone])
+        print(f"prefill: {CONTEXT / seconds:,.0f} tokens/s")
+        print(f"decode at batch 1: {1e3 / rate:.2f} ms a token", flush=True)
+        _, rate = decode(engine, FILLED, batch)
+        print(f"decode at batch {BATCH}: {rate:,.0f} tokens/s", flush=True)
+        engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    main()
