@@ -1,0 +1,1 @@
+"""Vision and audio towers on `encoder_attention`."""

@@ -1,0 +1,73 @@
+"""vLLM's encoder attention call, as arguments for `encoder_attention`."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
+from vllm.model_executor.models.vision import get_multimodal_config
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from shared_ops.encoder.attention import MAX_HEAD_SIZE, encoder_attention
+from vllm_plugin.encoder.registration import MODE_VARIABLE
+
+
+class TwinhullMMEncoderAttention(MMEncoderAttention):
+    """Takes `[batch, length, heads · d]` or `[batch, length, heads, d]`, and returns the same."""
+
+    backend: str | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if getattr(get_multimodal_config(), "mm_encoder_attn_dtype", None) == "fp8":
+            raise _unsupported("--mm-encoder-attn-dtype fp8")
+        super().__init__(*args, **kwargs)
+        if self.attn_backend == AttentionBackendEnum.FLASHINFER:  # models rewrite cu_seqlens for it
+            raise _unsupported("--mm-encoder-attn-backend FLASHINFER")
+        if self.head_size > MAX_HEAD_SIZE:
+            raise _unsupported(f"a head size of {self.head_size}, which is over {MAX_HEAD_SIZE}")
+
+    def forward_oot(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cu_seqlens: torch.Tensor | None = None,
+        max_seqlen: torch.Tensor | int | None = None,
+        sequence_lengths: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        # As with vLLM's FlashAttention, the offsets run over the whole batch.
+        def rows(x: torch.Tensor, heads: int) -> torch.Tensor:
+            x = x.reshape(*x.shape[:2], heads, self.head_size)
+            return x if cu_seqlens is None else x.flatten(0, 1)
+
+        out = encoder_attention(
+            rows(query, self.num_heads),
+            rows(key, self.num_kv_heads),
+            rows(value, self.num_kv_heads),
+            cu_seqlens,
+            max_seqlen=_known_on_host(max_seqlen),
+            scale=self.scale,
+            backend=self.backend,
+        )
+        return out.view(query.shape)
+
+    forward_cuda = forward_xpu = forward_cpu = forward_native = forward_oot
+
+
+class AscendMMEncoderAttention310(TwinhullMMEncoderAttention):
+    """The same on an Ascend 310P. It has not run on the chip."""
+
+    backend = "ascend310p"
+
+
+def _known_on_host(length: torch.Tensor | int | None) -> int | None:
+    """The longest segment only guides tuning, so it is not worth a sync or a graph break."""
+    if isinstance(length, torch.Tensor) and (torch.compiler.is_compiling() or not length.is_cpu):
+        return None
+    return None if length is None else int(length)
+
+
+def _unsupported(what: str) -> ValueError:
+    return ValueError(
+        f"twinhull's encoder attention does not support {what}. "
+        f"Set {MODE_VARIABLE}=off to use vLLM's own"
+    )
