@@ -58,9 +58,7 @@ def _features_left_out() -> list[str]:
 def _host_notices() -> list[str]:
     from vllm.platforms import current_platform
 
-    if discovery.is_ours(current_platform):
-        return []
-    if current_platform.is_out_of_tree():
+    if current_platform.is_out_of_tree() and not discovery.is_ours(current_platform):
         return [
             f"another plugin's platform ({type(current_platform).__name__}) is active, so the "
             f"CPU platform stays off and {names.SPARSE_MLA_BACKEND} is not available"

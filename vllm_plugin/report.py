@@ -1,6 +1,8 @@
 """`python -m vllm_plugin.report`: loads plugins as vLLM does, and prints what took as JSON."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from vllm_plugin import discovery, entry
@@ -32,4 +34,6 @@ def collect() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(collect()))
+    with redirect_stdout(sys.stderr):  # where vLLM logs
+        report = collect()
+    print(json.dumps(report))

@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
+from shared_ops.runtime.usage import note_usage
+
 # Bounds the mask and the logits to this many rows, however long the prompt is.
 QUERIES_PER_STEP = 256
 
@@ -34,6 +36,7 @@ def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, visibility: Visibility
 ) -> torch.Tensor:
     """One sequence, all `[tokens, heads, d]`. The last query stands at the last key."""
+    note_usage("dense_attention", "reference")
     out = q.new_empty(*q.shape[:2], v.shape[-1])
     offset = len(k) - len(q)
     for row in range(0, len(q), QUERIES_PER_STEP):

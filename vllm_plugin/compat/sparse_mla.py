@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_plugin import names
+from vllm_plugin.compat.graphs import split_graphs_at
 from vllm_plugin.compat.patch import Patch
 from vllm_plugin.sparse_mla import choice, options
 
@@ -14,7 +15,7 @@ def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
         if not choice.choose_backend(self):
             return verify(self)
         options.configure(self)
-        _split_graphs_at_indexer(type(self.compilation_config)._attention_ops)
+        split_graphs_at(f"twinhull::{names.INDEXER_OP}")
         cache_dtype = self.cache_config.cache_dtype
         verify(self)
         if self.cache_config.cache_dtype not in options.CACHE_DTYPES:
@@ -22,11 +23,6 @@ def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
             self.cache_config.cache_dtype = cache_dtype
 
     return try_verify_and_update_config
-
-
-def _split_graphs_at_indexer(splitting_ops: list[str]) -> None:
-    if (op := f"twinhull::{names.INDEXER_OP}") not in splitting_ops:
-        splitting_ops.append(op)
 
 
 def _resolve_to_our_model(resolve: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """The out-of-tree platform: what vLLM asks of a device, answered for a plain CPU."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -39,8 +38,6 @@ class TwinhullPlatform(Platform):
             parallel.worker_cls = "vllm_plugin.cpu.worker.TwinhullWorker"
         parallel.disable_custom_all_reduce = True
         vllm_config.scheduler_config.async_scheduling = False
-        # A forked worker hangs in its first parallel region if its parent has used OpenMP.
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
