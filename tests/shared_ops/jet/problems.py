@@ -13,6 +13,8 @@ from tests.cases.jet_formulas import convolution, delta_rule, rms_norm
 from tests.support.tensors import Guarded, relative_error
 
 BACKENDS = ("reference", "triton")
+JET_2B = {"heads": 12, "key_dim": 96, "value_dim": 256, "features": 384, "dtype": torch.bfloat16}
+JET_4B = {"heads": 16, "key_dim": 128, "value_dim": 256, "features": 512, "dtype": torch.bfloat16}
 # In relative norm: a few roundings to the narrowest dtype in play.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 

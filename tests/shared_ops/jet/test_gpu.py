@@ -5,12 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from tests.shared_ops.jet.problems import KINDS, Core, DeltaRule
+from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core, DeltaRule
 from tests.support.tensors import capture_graph, no_host_sync, relative_error
 
 pytestmark = pytest.mark.gpu
-JET_2B = {"heads": 12, "key_dim": 96, "value_dim": 256, "features": 384, "dtype": torch.bfloat16}
-JET_4B = {"heads": 16, "key_dim": 128, "value_dim": 256, "features": 512, "dtype": torch.bfloat16}
 each_model = pytest.mark.parametrize("sizes", [JET_2B, JET_4B], ids=["2B", "4B"])
 
 

@@ -1,0 +1,129 @@
+"""Sizes read from a config, against what transformers allocates for a tiny model of each family."""
+
+from math import prod
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from shared_ops.hybrid import hybrid_cache_params, request_memory
+
+COMMON = {
+    "vocab_size": 32,
+    "hidden_size": 48,
+    "intermediate_size": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MIXED = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 8}
+# No two sizes within a family are equal, so that reading the wrong field shows.
+FAMILIES = {
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*-M",
+        "head_dim": 10,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 14,
+        "n_groups": 2,
+        "ssm_state_size": 9,
+        "conv_kernel": 5,
+        "chunk_size": 8,
+    },
+    "falcon_h1": {
+        "num_hidden_layers": 2,
+        "mamba_d_ssm": 84,
+        "mamba_n_heads": 6,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 9,
+        "mamba_d_conv": 5,
+        "mamba_chunk_size": 8,
+    },
+    "qwen3_next": MIXED
+    | EXPERTS
+    | {
+        "head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 14,
+        "linear_conv_kernel_dim": 5,
+        "num_experts": 2,
+    },
+    "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 5},
+    "kimi_linear": MIXED
+    | EXPERTS
+    | {
+        "num_key_value_heads": 4,
+        "linear_num_heads": 6,
+        "linear_head_dim": 14,
+        "linear_conv_kernel_dim": 5,
+        "kv_lora_rank": 20,
+        "qk_rope_head_dim": 8,
+        "num_local_experts": 2,
+    },
+}
+TOKENS = 7
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def tiny_config(family, **changes):
+    return AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+
+
+def held(layer, kind):
+    return [state for state in getattr(layer, kind, {}).values() if state is not None]
+
+
+@each_family
+def test_sizes_equal_what_transformers_allocates(family):
+    config = tiny_config(family)
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_config(config).eval()
+        cache = model(torch.randint(32, (1, TOKENS)), use_cache=True).past_key_values
+    params = hybrid_cache_params(config)
+    assert params.layers == [
+        i for i, layer in enumerate(cache.layers) if held(layer, "conv_states")
+    ]
+    assert params.is_kda == (family == "kimi_linear")
+    state_values = 0
+    for layer in (cache.layers[i] for i in params.layers):
+        # transformers also keeps the newest input, which the next token never needs.
+        windows = sum(conv[..., 1:].numel() for conv in held(layer, "conv_states"))
+        states = sum(state.numel() for state in held(layer, "recurrent_states"))
+        assert (windows, states) == (prod(*params.shape.conv), prod(params.shape.temporal))
+        state_values += windows + states
+    attention = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    memory = request_memory(config, TOKENS, dtype=torch.float32)
+    assert memory.state_bytes == 4 * state_values
+    assert memory.kv_bytes == sum(layer.keys.nbytes + layer.values.nbytes for layer in attention)
+
+
+@each_family
+def test_two_ranks_hold_half_the_state_each(family):
+    whole, half = (hybrid_cache_params(tiny_config(family), ranks) for ranks in (1, 2))
+    assert whole.mamba_cache_per_req == 2 * half.mamba_cache_per_req
+
+
+@pytest.mark.parametrize(
+    ("family", "field"),
+    [
+        ("nemotron_h", "mamba_num_heads"),
+        ("falcon_h1", "mamba_n_heads"),
+        ("qwen3_next", "linear_num_value_heads"),
+        ("kimi_linear", "linear_num_heads"),
+    ],
+)
+def test_heads_that_do_not_divide_are_named(family, field):
+    with pytest.raises(ValueError, match=rf"{field} \(6\) does not divide among 4"):
+        hybrid_cache_params(tiny_config(family), 4)
+
+
+def test_a_model_that_is_not_hybrid_is_refused():
+    with pytest.raises(ValueError, match=r"model_type must be one of .*got 'llama'"):
+        hybrid_cache_params(AutoConfig.for_model("llama"))

@@ -1,0 +1,50 @@
+"""The kernels compile for every supported GPU, fit its shared memory, and compile once."""
+
+import pytest
+import torch
+
+from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core
+from tests.support.ahead_of_time import GPUS, assert_fit, compile_launches
+
+pytestmark = pytest.mark.slow
+DECODE, MIXED = [1, 1], [1, 5]
+SHAPES = {
+    "2B": JET_2B,
+    "4B": JET_4B,
+    "float32": {"key_dim": 128, "value_dim": 64, "features": 128},
+    "widest": {"key_dim": 512, "value_dim": 64, "features": 512, "taps": 16, "dtype": torch.half},
+}
+
+
+def run_layer(shape):
+    for lengths in (DECODE, MIXED):
+        Core(lengths=lengths, ages_first=True, **SHAPES[shape], device="cpu").run("triton")
+
+
+def run_batches(batches):
+    for kind in KINDS:
+        for lengths in batches:
+            problem = kind(lengths=lengths, dtype=torch.bfloat16, device="cpu")
+            if lengths not in (DECODE, MIXED):  # as engines slice them: at any alignment
+                shifted = (torch.cat([x[:1], x])[1:] for x in problem.batch[:3])
+                problem.batch = type(problem.batch)(*shifted, num_decodes=int(len(lengths) > 2))
+            problem.run("triton")
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    [(arch, "2B") for arch in GPUS] + [(86, shape) for shape in SHAPES if shape != "2B"],
+)
+def test_a_layer_fits(arch, shape):
+    """sglang#36507: tiles tuned on an H100 overflowed the smaller GPUs' shared memory."""
+    assert_fit(compile_launches(run_layer, arch, shape), arch)
+
+
+def test_new_token_counts_compile_nothing():
+    """vllm-ascend#14324"""
+    later = [[1], [3], [16], [17], [1] * 16, [1] * 17, [1, 200, 7]]
+    warm, after = (
+        {launch.binary for launch in compile_launches(run_batches, 80, batches)}
+        for batches in ([DECODE, MIXED], later)
+    )
+    assert after == warm
