@@ -1,0 +1,1 @@
+"""The `twinhull` command."""

@@ -1,0 +1,116 @@
+"""Small runs of the operators as the engines call them, on a device and again on the CPU.
+
+The CPU's run is in float32, on the reference backend.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import shared_ops as ops
+from shared_ops.jet import JetWeights, SequenceBatch, jet_core
+from shared_ops.jet.layout import projection_layout
+
+_TOLERANCE = 2e-2  # in relative norm; right answers in bfloat16 come within about a quarter of it
+_PAGE, _KEYS, _TOPK = 64, 512, 128
+
+
+class _Inputs:
+    """Tensors that hold the same values on every device and in every dtype."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
+        values = torch.randn(shape, generator=self._generator) * scale
+        return values.bfloat16().to(self.dtype).to(self.device)
+
+    def ints(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.int32).to(self.device)
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def block_table(self) -> torch.Tensor:
+        return self.ints(torch.randperm(_KEYS // _PAGE, generator=self._generator)[None])
+
+
+def _sparse_mla(kv_format: str, make: _Inputs) -> torch.Tensor:
+    width, dtype = (576, None) if kv_format == "plain" else (656, torch.uint8)
+    kv = make.zeros(_KEYS // _PAGE, _PAGE, width, dtype=dtype)
+    latent, rope = make.normal(_KEYS, 512), make.normal(_KEYS, 64)
+    ops.write_mla_cache(latent, rope, kv, make.ints(range(_KEYS)), kv_format=kv_format)
+    positions = make.ints([range(start, start + 3 * _TOPK, 3) for start in (-90, 0, 100)])
+    slots = ops.positions_to_slots(positions, make.block_table(), make.ints([0] * 3), _PAGE)
+    q = make.normal(3, 64, 576)
+    return ops.sparse_mla_attention(q, kv, slots, 576**-0.5, kv_format=kv_format)[0]
+
+
+def _indexer(make: _Inputs) -> torch.Tensor:
+    """The scores of the picked keys, which a swapped near-tie hardly changes."""
+    cache = make.zeros(_KEYS // _PAGE, _PAGE, 132, dtype=torch.uint8)
+    ops.write_index_cache(make.normal(_KEYS, 128), cache, make.ints(range(_KEYS)))
+    q, weights = ops.quantize_index_queries(make.normal(3, 64, 128), make.normal(3, 64))
+    batch = (q, weights, cache, make.block_table(), make.ints([0] * 3), make.ints([200, 511, 512]))
+    picked = ops.indexer_topk(*batch, _TOPK, max_keys=_KEYS).cpu().long()
+    return ops.indexer_scores(*batch, max_keys=_KEYS).cpu().gather(1, picked).sort().values
+
+
+def _encoder_attention(make: _Inputs) -> torch.Tensor:
+    q, k, v = make.normal(3, 300, 4, 72)
+    return ops.encoder_attention(q, k, v, make.ints([0, 64, 64, 300]))
+
+
+def _jet(make: _Inputs) -> torch.Tensor:
+    """A prefill of two prompts, then a decode step from the states that it left."""
+    heads, key_dim, value_dim, features, taps = 2, 96, 256, 64, 4
+    channels = heads * value_dim
+    weights = JetWeights(
+        taps_weight=make.normal(channels * taps, features, scale=0.1),
+        taps_bias=make.normal(channels * taps),
+        a_log=make.zeros(heads) - 3,  # a slow decay, so that the state matters
+        dt_bias=make.normal(heads),
+        norm_weight=make.normal(value_dim),
+        norm_eps=1e-5,
+    )
+    pools = (
+        make.zeros(2, channels, taps - 1),
+        make.zeros(2, heads, value_dim, key_dim, dtype=torch.float32),
+    )
+    width, slots = projection_layout(heads, key_dim, value_dim, features).width, make.ints([1, 0])
+    prefill = SequenceBatch(make.ints([0, 3, 80]), slots, make.ints([0, 0]).bool())
+    decode = SequenceBatch(make.ints([0, 1, 2]), slots, make.ints([1, 1]).bool(), 2)
+    prompts = jet_core(make.normal(80, width), weights, *pools, prefill)
+    return torch.cat(
+        [prompts[[2, 40, 79]], jet_core(make.normal(2, width), weights, *pools, decode)]
+    )
+
+
+_Check = Callable[[_Inputs], torch.Tensor]
+_CHECKS: dict[str, _Check] = {
+    "sparse MLA": partial(_sparse_mla, "plain"),
+    "sparse MLA, fp8 cache": partial(_sparse_mla, "fp8_ds_mla"),
+    "indexer": _indexer,
+    "encoder attention": _encoder_attention,
+    "Jet layer": _jet,
+}
+
+
+def run_checks(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+    # Encoder attention is all that twinhull serves on an NPU.
+    names = ["encoder attention"] if device.type == "npu" else _CHECKS
+    return [{"name": name} | _run(_CHECKS[name], device, dtype) for name in names]
+
+
+def _run(check: _Check, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    try:
+        expected = check(_Inputs(torch.device("cpu"), torch.float32))
+        actual = check(_Inputs(device, dtype)).cpu().float()
+        error = ((actual - expected).norm() / expected.norm()).item()
+    except Exception as failure:  # a report of the failure is what the user came for
+        return {"passed": False, "detail": f"{type(failure).__name__}: {str(failure)[-500:]}"}
+    detail = f"relative error {error:.1e}, limit {_TOLERANCE:.0e}"
+    return {"passed": error < _TOLERANCE, "detail": detail}

@@ -1,0 +1,89 @@
+"""`twinhull state`: one request's recurrent state and KV cache, and how many requests fit."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from shared_ops.cli.model_config import load_config
+from shared_ops.cli.tables import print_table, readable_bytes
+from shared_ops.hybrid import RequestMemory, request_memory
+
+
+def collect(args: Namespace) -> dict[str, Any]:
+    config = load_config(args.model)
+    context = args.context or _context_limit(config.text_config)
+    options = {
+        "tp_size": args.tp,
+        "pp_size": args.pp,
+        "dtype": args.dtype and getattr(torch, args.dtype),
+        "engine": args.engine,
+    }
+    try:
+        stages = [request_memory(config, context, pp_rank=i, **options) for i in range(args.pp)]
+    except TypeError as error:  # a field of the config
+        raise ValueError(f"{args.model}: {error}") from error
+    if not (fullest := max(stage.total_bytes for stage in stages)):
+        raise ValueError(f"{args.model} has no layer that keeps a cache")
+    return {
+        "model_type": config.text_config.model_type,
+        "context": context,
+        "tp": args.tp,
+        "pp": args.pp,
+        "dtypes": {
+            "conv": _name(stages[0].state_dtype.conv),
+            "temporal": _name(stages[0].state_dtype.temporal),
+            "kv": _name(stages[0].kv_dtype),
+        },
+        "stages": [_describe(stage) for stage in stages],
+        "memory_bytes": args.memory,
+        "requests_that_fit": args.memory // fullest,
+    }
+
+
+def show(report: dict[str, Any]) -> None:
+    def size(count: int) -> str:
+        return f"{count:,} ({readable_bytes(count)})"
+
+    print_table(
+        "{model_type}: bytes for one request of {context:,} tokens, on each device "
+        "(tp {tp}, pp {pp})".format(**report),
+        ("Layers", "With state", "With KV", "State", "KV", "Total"),
+        [
+            (
+                "{first_layer}-{last_layer}".format(**stage),
+                stage["state_layers"],
+                stage["kv_layers"],
+                *(size(stage[f"{part}_bytes"]) for part in ("state", "kv", "total")),
+            )
+            for stage in report["stages"]
+        ],
+    )
+    print(
+        "Convolution state {conv}, temporal state {temporal}, KV {kv}.".format(**report["dtypes"])
+    )
+    memory = readable_bytes(report["memory_bytes"])
+    print(f"Requests that fit in {memory} of cache a device: {report['requests_that_fit']:,}")
+
+
+def _context_limit(config: Any) -> int:
+    for field in ("model_max_length", "max_position_embeddings"):  # Kimi-Linear states the first
+        if type(limit := getattr(config, field, None)) is int and limit > 0:
+            return limit
+    raise ValueError("the config states no max_position_embeddings: pass --context")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _describe(stage: RequestMemory) -> dict[str, int]:
+    return {
+        "first_layer": stage.layers[0],
+        "last_layer": stage.layers[-1],
+        "state_layers": stage.state_layers,
+        "kv_layers": stage.kv_layers,
+        "state_bytes": stage.state_bytes,
+        "kv_bytes": stage.kv_bytes,
+        "total_bytes": stage.total_bytes,
+    }
