@@ -111,6 +111,12 @@ def prompts(family):
     return [_settled_prompt(model(family), length) for length in PROMPT_LENGTHS]
 
 
+def jobs(family):
+    """(prompt, max_tokens) pairs of mixed lengths, none of which meets a near-tie."""
+    continued = [(prompt, count) for prompt in prompts(family) for count in (3, NEW_TOKENS)]
+    return continued + [(prompts(family)[0][:length], 1) for length in (1, 33, 64, 65, 129)]
+
+
 def _settled_prompt(reference_model, length):
     """Redraws tokens until the prompt and its greedy continuation select with a margin."""
     generator = torch.Generator().manual_seed(length)

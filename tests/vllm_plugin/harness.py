@@ -31,6 +31,7 @@ DEFAULTS = {
     "gpu_memory_utilization": 0.05,
 }
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TRITON_F32_DEFAULT": "ieee"}
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # spares each worker its imports
 
 
 def serve(model, *flags, env=None):
@@ -42,6 +43,13 @@ def serve(model, *flags, env=None):
     ]
     command = vllm_command(model, *defaults, "--enable-prompt-tokens-details", *flags)
     return Server(command, ENVIRONMENT | (env or {}))
+
+
+def engine_config(model, **options):
+    """What vLLM makes of these options before it starts a worker, in this process."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    return EngineArgs(model=str(model), max_model_len=256, **options).create_engine_config()
 
 
 class EngineError(RuntimeError):
@@ -64,7 +72,7 @@ class Engine:
         environment = child_environment(
             **ENVIRONMENT
             | {USAGE_DIR_VARIABLE: str(self._folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-            | ({} if ON_GPU else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
+            | ({} if ON_GPU else FORK)
             | (env or {})
         )
         options = {"model": str(model), "disable_log_stats": False} | DEFAULTS | options

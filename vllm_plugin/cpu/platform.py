@@ -1,5 +1,6 @@
 """The out-of-tree platform: what vLLM asks of a device, answered for a plain CPU."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -38,6 +39,8 @@ class TwinhullPlatform(Platform):
             parallel.worker_cls = "vllm_plugin.cpu.worker.TwinhullWorker"
         parallel.disable_custom_all_reduce = True
         vllm_config.scheduler_config.async_scheduling = False
+        # Without it, vLLM kills its workers the moment it is stopped, and shared memory leaks.
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "30")
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
