@@ -8,8 +8,10 @@ from shared_ops.encoder import ascend_device
 from shared_ops.runtime.checks import INDEX_DTYPES, check_int, check_is_tensor, check_tensor
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
     Backend,
     Operator,
+    hopper_backend,
     reference_backend,
     triton_backend,
 )
@@ -17,8 +19,16 @@ from shared_ops.runtime.torch_ops import opaque_op
 
 MAX_HEAD_SIZE = 256
 
+
+def _hopper_refusal(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str | None:
+    if head_size % 8 or head_size > 128:
+        return f"its head size must be a multiple of 8 up to 128, not {head_size}"
+    return None
+
+
 OPERATOR = Operator(
     "encoder_attention",
+    hopper_backend("shared_ops.encoder.kernels.hopper:attend", HALF_DTYPES, _hopper_refusal),
     triton_backend("shared_ops.encoder.kernels.portable:attend"),
     Backend(
         "ascend310p",
@@ -88,9 +98,11 @@ def _launch(
     scale: float,
     backend: str | None,
 ) -> None:
-    attend = OPERATOR.select(backend, q.device, q.dtype)
+    keys = k.shape[-3]
+    longest = keys if cu_seqlens is None else max_seqlen or keys // max(cu_seqlens.shape[0] - 1, 1)
+    attend = OPERATOR.select(backend, q.device, q.dtype, head_size=q.shape[-1])
     if q.numel() and k.numel():
-        attend(q, k, v, out, cu_seqlens, cu_seqlens_k, max_seqlen, scale)
+        attend(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale)
     else:
         out.zero_()
 

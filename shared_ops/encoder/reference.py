@@ -17,7 +17,7 @@ def attend(
     out: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
     cu_seqlens_k: torch.Tensor | None,
-    max_seqlen: int,
+    longest: int,
     scale: float,
 ) -> None:
     if cu_seqlens is None or cu_seqlens_k is None:

@@ -1,6 +1,7 @@
 """Putting the caller's tensors in the terms that the kernels address them by."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -11,6 +12,15 @@ _VECTOR = 8  # elements in a 16-byte load
 _MAX_ROW_STRIDE = 1 << 23  # offsets inside one tile are 32-bit; those between tiles are not
 _MIN_TILE = 16
 
+# Options for `jit`, so that a new size or layout compiles nothing.
+UNSPECIALIZED = {
+    "do_not_specialize": (
+        *("segments", "queries", "keys"),
+        *(f"{x}_{axis}_stride" for x in "qkv" for axis in ("batch", "row", "head")),
+    ),
+    "do_not_specialize_on_alignment": ("q_offsets_ptr", "k_offsets_ptr"),
+}
+
 
 @cache
 def split_head(head_size: int) -> tuple[int, int]:
@@ -20,29 +30,50 @@ def split_head(head_size: int) -> tuple[int, int]:
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def addressable(*tensors: torch.Tensor) -> tuple[list[torch.Tensor], list[int], int]:
-    """The tensors, their (batch, row, head) strides, and the unit that those strides count in.
+def kernel_arguments(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    cu_seqlens_k: torch.Tensor | None,
+    aligned: bool = False,
+) -> tuple[tuple[Any, ...], int]:
+    """What both kernels take, up to the scale; and the unit that the strides in it count.
 
     Triton widens its loads only for strides that it knows to divide by 16, which 72 does not.
-    Multiplying by a constant unit inside the kernel tells it enough.
+    Multiplying by a constant unit inside the kernel tells it enough. With `aligned`, a tensor that
+    does not allow 16-byte loads is copied.
     """
-    usable, strides, low_bits = [], [], 0
-    for tensor in tensors:
-        stride = tensor.stride()
-        if stride[-1] != 1 or stride[-3] >= _MAX_ROW_STRIDE:
+    tensors, strides, unit = [], [], _VECTOR
+    for tensor in (q, k, v):
+        batch, row, head, column = (0, *tensor.stride())[-4:]
+        ragged = (batch | row | head) % _VECTOR
+        if (
+            column != 1
+            or row >= _MAX_ROW_STRIDE
+            or (aligned and (ragged or tensor.data_ptr() % 16))
+        ):
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-            stride = tensor.stride()
-        batch, row, head = stride[:-1] if len(stride) == 4 else (0, *stride[:-1])
-        usable.append(tensor)
+            batch, row, head, column = (0, *tensor.stride())[-4:]
+            ragged = (batch | row | head) % _VECTOR
+        if ragged:
+            unit = 1
+        tensors.append(tensor)
         strides += batch, row, head
-        low_bits |= batch | row | head
-    if low_bits % _VECTOR:
-        return usable, strides, 1
-    return usable, [stride // _VECTOR for stride in strides], _VECTOR
+    queries, keys = q.shape[-3], k.shape[-3]
+    if cu_seqlens is None or cu_seqlens_k is None:
+        segments = q.shape[0]
+    else:
+        segments, shared = cu_seqlens.shape[0] - 1, cu_seqlens_k is cu_seqlens and queries == keys
+        cu_seqlens = _device_offsets("cu_seqlens", cu_seqlens, q)
+        cu_seqlens_k = cu_seqlens if shared else _device_offsets("cu_seqlens_k", cu_seqlens_k, k)
+    strides = [stride // unit for stride in strides]
+    return (*tensors, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys), unit
 
 
-def device_offsets(name: str, offsets: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """The offsets beside their tokens. Those given on the host are checked, which costs no sync."""
+def _device_offsets(name: str, offsets: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """The offsets beside their tokens. Those given on the host are checked: that needs no sync."""
     if offsets.is_cpu:
         lengths_from_offsets(offsets.tolist(), len(tokens), name)
         offsets = offsets.to(tokens.device)

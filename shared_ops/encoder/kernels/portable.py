@@ -5,13 +5,16 @@ the tiles that begin in its BLOCK_Q packed rows, so the grid follows the token c
 large image among many small windows wastes nothing, and no length has to reach the host.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 
-from shared_ops.encoder.kernels.operands import addressable, device_offsets, split_head
+from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments, split_head
 from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles
 from shared_ops.runtime.devices import gpu_of
+from shared_ops.runtime.launch import Launcher
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
 
 _SEARCH_WIDTH = tl.constexpr(512)
@@ -33,7 +36,7 @@ def _segment_of(row, offsets_ptr, segments):
 
 
 @triton.jit
-def _offset(offsets_ptr, index, tokens):
+def clamped_offset(offsets_ptr, index, tokens):
     """Offsets are never checked on the host, so clamping keeps bad ones inside the tensors."""
     return tl.minimum(tl.maximum(tl.load(offsets_ptr + index), 0), tokens).to(tl.int32)
 
@@ -54,13 +57,21 @@ def _store(ptr, stride, first_row, rows, tile, FIRST: tl.constexpr, D):
 
 
 @triton.jit
-def _logits(
-    q_main, q_rest, k_ptr, k_stride, keys, D, REST: tl.constexpr, BLOCK_K: tl.constexpr
-):  # fmt: skip
-    MAIN: tl.constexpr = q_main.shape[1]
-    logits = dot(q_main, _load(k_ptr, k_stride, keys, BLOCK_K, 0, MAIN, D).T)
+def _load_heads(ptr, stride, rows, ROWS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, D):
+    """The main and the remaining columns. Without any of the latter, the former twice."""
+    main = _load(ptr, stride, rows, ROWS, 0, MAIN, D)
     if REST:
-        logits = dot(q_rest, _load(k_ptr, k_stride, keys, BLOCK_K, MAIN, REST, D).T, logits)
+        rest = _load(ptr, stride, rows, ROWS, MAIN, REST, D)
+    else:
+        rest = main
+    return main, rest
+
+
+@triton.jit
+def _logits(q, k, REST: tl.constexpr):
+    logits = dot(q[0], k[0].T)
+    if REST:
+        logits = dot(q[1], k[1].T, logits)
     return logits  # [BLOCK_Q, BLOCK_K], unscaled
 
 
@@ -72,31 +83,30 @@ def _attend_tile(
 ):  # fmt: skip
     """Up to BLOCK_Q queries over all of their segment's keys, in heads of MAIN + REST columns."""
     dtype: tl.constexpr = q_ptr.dtype.element_ty
-    q_main = _load(q_ptr, q_stride, queries, BLOCK_Q, 0, MAIN, D)
-    q_rest = q_main
-    if REST:
-        q_rest = _load(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
+    q = _load_heads(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
 
     # The ragged tile of keys goes first. That leaves the loop without masks, and is all that a
     # window needs.
     ragged = keys - tl.maximum(keys - 1, 0) // BLOCK_K * BLOCK_K
-    v_main = _load(v_ptr, v_stride, ragged, BLOCK_K, 0, MAIN, D)
-    if REST:
-        v_rest = _load(v_ptr, v_stride, ragged, BLOCK_K, MAIN, REST, D)
-    logits = _logits(q_main, q_rest, k_ptr, k_stride, ragged, D, REST, BLOCK_K)
+    k = _load_heads(k_ptr, k_stride, ragged, BLOCK_K, MAIN, REST, D)
+    v = _load_heads(v_ptr, v_stride, ragged, BLOCK_K, MAIN, REST, D)
+    logits = _logits(q, k, REST)
     logits = tl.where(tl.arange(0, BLOCK_K)[None, :] < ragged, logits, -float("inf"))
     peak = tl.where(keys > 0, tl.max(logits, 1) * scale, 0.0)  # [BLOCK_Q], in base 2
     weights = tl.exp2(logits * scale - peak[:, None])
     total = tl.sum(weights, 1)
     weights = narrow(weights, dtype)
-    sum_main = dot(weights, v_main)  # [BLOCK_Q, MAIN]
+    sum_main = dot(weights, v[0])  # [BLOCK_Q, MAIN]
     if REST:
-        sum_rest = dot(weights, v_rest)
+        sum_rest = dot(weights, v[1])
 
     for first in range(ragged, keys, BLOCK_K):
         key_row = tl.cast(first, tl.int64)
-        k_tile, v_tile = k_ptr + key_row * k_stride, v_ptr + key_row * v_stride
-        logits = _logits(q_main, q_rest, k_tile, k_stride, BLOCK_K, D, REST, BLOCK_K)
+        # K and V load together, so that no wide tile's shared memory is reused for a narrow one:
+        # ptxas 12.8 miscompiles that on sm90.
+        k_tile = _load_heads(k_ptr + key_row * k_stride, k_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
+        v_tile = _load_heads(v_ptr + key_row * v_stride, v_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
+        logits = _logits(q, k_tile, REST)
         new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
         decay = tl.exp2(peak - new_peak)
         peak = new_peak
@@ -106,10 +116,9 @@ def _attend_tile(
         sum_main *= decay[:, None]
         if REST:
             sum_rest *= decay[:, None]
-        sum_main = dot(weights, _load(v_tile, v_stride, BLOCK_K, BLOCK_K, 0, MAIN, D), sum_main)
+        sum_main = dot(weights, v_tile[0], sum_main)
         if REST:
-            v_rest = _load(v_tile, v_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
-            sum_rest = dot(weights, v_rest, sum_rest)
+            sum_rest = dot(weights, v_tile[1], sum_rest)
 
     inverse = tl.where(keys > 0, 1 / total, 0.0)[:, None]
     _store(out_ptr, out_stride, 0, queries, sum_main * inverse, 0, D)
@@ -117,14 +126,7 @@ def _attend_tile(
         _store(out_ptr, out_stride, 0, queries, sum_rest * inverse, MAIN, D)
 
 
-_SIZES = ("segments", "queries", "keys")
-_STRIDES = tuple(f"{x}_{axis}_stride" for x in "qkv" for axis in ("batch", "row", "head"))
-
-
-@triton.jit(
-    do_not_specialize=(*_SIZES, *_STRIDES),
-    do_not_specialize_on_alignment=("q_offsets_ptr", "k_offsets_ptr"),
-)
+@triton.jit(**UNSPECIALIZED)
 def _encoder_attention(
     q_ptr, k_ptr, v_ptr, out_ptr, q_offsets_ptr, k_offsets_ptr,
     q_batch_stride: tl.int64, q_row_stride, q_head_stride: tl.int64,
@@ -159,13 +161,13 @@ def _encoder_attention(
     else:
         own_start = tile * BLOCK_Q
         own_end = tl.minimum(own_start + BLOCK_Q, queries)
-        used = _offset(q_offsets_ptr, segments, queries)
+        used = clamped_offset(q_offsets_ptr, segments, queries)
         segment = _segment_of(own_start, q_offsets_ptr, segments)
-        start = _offset(q_offsets_ptr, segment, queries)
+        start = clamped_offset(q_offsets_ptr, segment, queries)
         while (segment < segments) & (start < own_end):
-            end = _offset(q_offsets_ptr, segment + 1, queries)
-            key_start = _offset(k_offsets_ptr, segment, keys)
-            key_count = tl.maximum(_offset(k_offsets_ptr, segment + 1, keys) - key_start, 0)
+            end = clamped_offset(q_offsets_ptr, segment + 1, queries)
+            key_start = clamped_offset(k_offsets_ptr, segment, keys)
+            key_count = tl.maximum(clamped_offset(k_offsets_ptr, segment + 1, keys) - key_start, 0)
             row = start + tl.cdiv(tl.maximum(own_start - start, 0), BLOCK_Q) * BLOCK_Q
             if row < tl.minimum(end, own_end):
                 _attend_tile(
@@ -185,6 +187,17 @@ def _encoder_attention(
                 _store(own_ptr, out_stride, used - own_start, rows, zeros, first, D)
 
 
+@cache
+def _launcher(heads: int, group: int, head_size: int, unit: int, tiles: Tiles) -> Launcher:
+    main, rest = split_head(head_size)
+    return Launcher(
+        _encoder_attention,
+        HEADS=heads, GROUP=group, UNIT=unit, D=head_size, MAIN=main, REST=rest,
+        BLOCK_Q=tiles.queries, BLOCK_K=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
+        **({"maxnreg": tiles.registers} if tiles.registers else {}),
+    )  # fmt: skip
+
+
 def attend(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -192,24 +205,13 @@ def attend(
     out: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
     cu_seqlens_k: torch.Tensor | None,
-    max_seqlen: int,
+    longest: int,
     scale: float,
     tiles: Tiles | None = None,
 ) -> None:
-    queries, heads, head_size = q.shape[-3:]
-    keys = k.shape[-3]
-    (q, k, v), strides, unit = addressable(q, k, v)
-    if cu_seqlens is None or cu_seqlens_k is None:
-        batch, segments, longest = q.shape[0], 1, keys
-    else:
-        cu_seqlens = device_offsets("cu_seqlens", cu_seqlens, q)
-        cu_seqlens_k = device_offsets("cu_seqlens_k", cu_seqlens_k, k)
-        batch, segments = 1, cu_seqlens.shape[0] - 1
-        longest = max_seqlen or keys // max(segments, 1)
-    main, rest = split_head(head_size)
-    tiles = tiles or choose_tiles(gpu_of(q.device), main + rest, q.element_size(), longest)
-    _encoder_attention[(batch * -(-queries // tiles.queries) * heads,)](
-        q, k, v, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys, scale,
-        heads, heads // k.shape[-2], unit, head_size, main, rest, tiles.queries, tiles.keys,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    arguments, unit = kernel_arguments(q, k, v, out, cu_seqlens, cu_seqlens_k)
+    batch, queries, heads, head_size = (1, *q.shape)[-4:]
+    width = sum(split_head(head_size))
+    tiles = tiles or choose_tiles(gpu_of(q.device), width, q.element_size(), longest)
+    launch = _launcher(heads, heads // k.shape[-2], head_size, unit, tiles)
+    launch((batch * -(-queries // tiles.queries) * heads,), *arguments, scale)

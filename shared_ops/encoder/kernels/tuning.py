@@ -10,6 +10,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 def choose_tiles(gpu: Gpu, width: int, element_size: int, longest: int) -> Tiles:

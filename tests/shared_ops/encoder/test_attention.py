@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from shared_ops import encoder_attention
@@ -27,6 +27,7 @@ def backend(request, device, npu):
     return SimpleNamespace(
         name=name,
         device=device,
+        refusal=partial(OPERATOR.backends[name].refusal, device),
         attend=partial(encoder_attention, backend=name),
         check=partial(assert_attends, computed_in=torch.float16 if on_stand_in else None),
     )
@@ -40,13 +41,17 @@ def check_packed(backend, qkv, lengths, key_lengths=None, scale=None, **options)
     return out
 
 
-@pytest.mark.parametrize("d", [1, 20, 40, 64, 72, 80, 96, 128, 136, 256])
+@pytest.mark.parametrize("d", [1, 8, 20, 40, 64, 72, 80, 96, 104, 128, 136, 256])
 def test_head_sizes(backend, d):
+    if reason := backend.refusal(torch.float16, head_size=d):
+        pytest.skip(reason)
     check_packed(backend, random_qkv(150, 1, d, backend.device), [140, 10])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_image_among_windows_with_empty_segments_and_spare_rows(backend, dtype):
+    if reason := backend.refusal(dtype):
+        pytest.skip(reason)
     lengths = [0, 4, 64, 0, 0, 200, 1, 16, 0]
     qkv = random_qkv(sum(lengths) + 70, 2, 72, backend.device, dtype, kv_heads=1)
     check_packed(backend, qkv, lengths)
@@ -148,6 +153,7 @@ segment_lengths = st.sampled_from([0, 1, 2, 15, 31, 63, 64, 65, 128, 129, 200])
     gap=st.sampled_from([0, 1, 8]),
 )
 def test_random_problems_inside_guard_bytes(backend, segments, cross, spare, heads, d, dtype, gap):
+    assume(not backend.refusal(dtype, head_size=d))
     lengths = [queries for queries, _ in segments]
     key_lengths = [keys for _, keys in segments] if cross else lengths
     qkv = random_qkv(

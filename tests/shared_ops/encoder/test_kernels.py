@@ -1,5 +1,7 @@
 """What only the GPU kernels promise: graphs, no syncs, 64-bit addresses, and fitting each GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,9 +9,27 @@ from shared_ops import encoder_attention
 from shared_ops.encoder.attention import OPERATOR
 from shared_ops.encoder.kernels.operands import split_head
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
-from tests.support.ahead_of_time import GPUS, assert_fit, compile_launches
+from tests.support.ahead_of_time import (
+    GPUS,
+    TRITON_RELEASES,
+    assert_fit,
+    compile_launches,
+    path_of_triton,
+)
 from tests.support.attention import offsets
 from tests.support.tensors import Guarded, capture_graph, no_host_sync
+
+
+@pytest.fixture(params=["triton", "hopper"])
+def kernel(request, device):
+    if reason := OPERATOR.support(device, torch.float16)[request.param]:
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.fixture
+def attend(kernel):
+    return partial(encoder_attention, backend=kernel)
 
 
 def test_heads_are_covered_without_padding_to_a_power_of_two():
@@ -41,16 +61,31 @@ def test_compiles_within_shared_memory(arch):
     assert_fit(compile_launches(launch_every_tuning, arch), arch)
 
 
-def launch_growing_batches():
-    for tokens in (1, 3, 16, 17):
-        qkv = random_qkv(tokens, 3, 72)
-        encoder_attention(*qkv, offsets([1] * tokens), backend="triton")
-        encoder_attention(*(x[None] for x in qkv), backend="triton")
+def launch_every_hopper_tuning():
+    for d, length in [(80, 64), (72, 4096), (128, 4096)]:
+        qkv = random_qkv(length, 1, d, dtype=torch.bfloat16)
+        encoder_attention(*qkv, offsets([length]), backend="hopper")
+    encoder_attention(*(x[None] for x in random_qkv(1500, 1, 64)), backend="hopper")
 
 
 @pytest.mark.slow
-def test_token_counts_compile_nothing_new():
-    launches = compile_launches(launch_growing_batches, 90)
+@pytest.mark.parametrize("release", TRITON_RELEASES)
+def test_gluon_compiles_under_each_triton(release):
+    path = path_of_triton(release)
+    assert_fit(compile_launches(launch_every_hopper_tuning, 90, triton_path=path), 90)
+
+
+def launch_growing_batches(backend):
+    for tokens in (1, 3, 16, 17):
+        qkv = random_qkv(tokens, 3, 72)
+        encoder_attention(*qkv, offsets([1] * tokens), backend=backend)
+        encoder_attention(*(x[None] for x in qkv), backend=backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+def test_token_counts_compile_nothing_new(backend):
+    launches = compile_launches(launch_growing_batches, 90, backend)
     assert len(launches) == 8
     assert len({launch.binary for launch in launches}) == 2  # packed and batched
 
@@ -60,22 +95,22 @@ def test_token_counts_compile_nothing_new():
 @pytest.mark.parametrize(
     "lengths", [[64] * 200 + [16, 32] * 700, [196, 4096, 1024, 64, 2500, 729, 1, 0, 3136]]
 )
-def test_tower_sized_batches(device, lengths, d):
+def test_tower_sized_batches(attend, device, lengths, d):
     qkv = torch.randn(sum(lengths) + 300, 3, 16, d, device=device).bfloat16().unbind(1)
-    assert_attends(encoder_attention(*qkv, offsets(lengths, device)), *qkv, lengths)
+    assert_attends(attend(*qkv, offsets(lengths, device), max_seqlen=max(lengths)), *qkv, lengths)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_seqlen", [64, 1000])
-def test_replays_in_a_graph_with_new_offsets_and_never_syncs(device, max_seqlen):
+def test_replays_in_a_graph_with_new_offsets_and_never_syncs(attend, device, max_seqlen):
     qkv = random_qkv(1000, 4, 80, device)
     cu_seqlens = offsets([500, 500, 0], device)
-    graph, out = capture_graph(lambda: encoder_attention(*qkv, cu_seqlens, max_seqlen=max_seqlen))
+    graph, out = capture_graph(lambda: attend(*qkv, cu_seqlens, max_seqlen=max_seqlen))
     cu_seqlens.copy_(offsets([1, 800, 99]))
     qkv[0].normal_()
     with no_host_sync():
         graph.replay()
-        eager = encoder_attention(*qkv, cu_seqlens, max_seqlen=max_seqlen)
+        eager = attend(*qkv, cu_seqlens, max_seqlen=max_seqlen)
     assert_attends(out, *qkv, [1, 800, 99])
     assert torch.equal(out, eager)
 
@@ -91,12 +126,12 @@ def test_traces_as_one_graph(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_seqlen", [64, 1000])
-def test_rows_beyond_two_to_the_31_elements(device, max_seqlen):
+def test_rows_beyond_two_to_the_31_elements(attend, device, max_seqlen):
     tokens = 2**31 // (16 * 80) + 1000
     x = torch.empty(tokens, 16, 80, dtype=torch.bfloat16, device=device).normal_()
     lengths = [64] * ((tokens - 300) // 64)
     lengths.append(tokens - sum(lengths))
-    out = encoder_attention(x, x, x, offsets(lengths, device), max_seqlen=max_seqlen)
+    out = attend(x, x, x, offsets(lengths, device), max_seqlen=max_seqlen)
     last = x[-lengths[-1] :]
     assert_attends(out[-lengths[-1] :], last, last, last, lengths[-1:])
 
@@ -104,11 +139,11 @@ def test_rows_beyond_two_to_the_31_elements(device, max_seqlen):
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_seqlen", [64, 1000])
 @pytest.mark.parametrize("values", [[0, 2**31 - 1], [-900, 50, 20, 10**6], [0, 300, 0, 300]])
-def test_bad_offsets_on_the_device_stay_inside_the_tensors(device, values, max_seqlen):
+def test_bad_offsets_on_the_device_stay_inside_the_tensors(kernel, device, values, max_seqlen):
     inputs = [Guarded.holding(x) for x in random_qkv(300, 2, 72, device)]
     out = Guarded.holding(torch.zeros_like(inputs[0].tensor))
     bad = torch.tensor(values, dtype=torch.int32, device=device)
-    attend = OPERATOR.select(None, device, torch.float16)
+    attend = OPERATOR.select(kernel, device, torch.float16)
     attend(*(x.tensor for x in inputs), out.tensor, bad, bad, max_seqlen, 0.1)
     out.assert_intact()
     assert out.tensor.isfinite().all()  # the guard bytes round the inputs are NaN

@@ -89,7 +89,12 @@ def test_qwen_on_the_310p_stand_in(qwen):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compile_tower", [False, True])
 def test_qwen_on_stock_cuda(qwen, compile_tower):
-    options = QWEN_OPTIONS | {"compilation_config": {"compile_mm_encoder": compile_tower}}
+    options = QWEN_OPTIONS | {
+        "attention_backend": "TRITON_ATTN",  # needs no compiled library
+        "mm_encoder_attn_backend": "TRITON_ATTN",
+        "enforce_eager": not compile_tower,
+        "compilation_config": {"compile_mm_encoder": compile_tower, "cudagraph_mode": "NONE"},
+    }
     env = {"TWINHULL_ENCODER_ATTENTION": "on"}
     with Engine(qwen, env=env, dtype="float16", **options) as engine:
         (answer,) = engine.generate([QWEN_REQUEST])
