@@ -36,7 +36,10 @@ class TwinhullIndexer(nn.Module):
         prefix: str,
         quant_config: Any,
         config: Any,
-        **unused: Any,
+        layer_id: int,
+        scale_fmt: str,
+        block_size: int,
+        alt_stream: Any,
     ) -> None:
         super().__init__()
         self.head_dim, self.rope_dim, self.index_topk = index_head_dim, rope_head_dim, index_topk

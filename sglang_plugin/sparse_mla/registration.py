@@ -24,6 +24,10 @@ _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "enable_unified_memory": (False,),
     "enable_hisparse": (False,),
     "enable_fp4_indexer": (False,),
+    "enable_dsa_fp4_indexer": (False,),
+    "enable_flashindexer": (False,),
+    "enable_return_indexer_topk": (False,),
+    "indexer_kv_cache_dtype": (None,),
     "enable_two_batch_overlap": (False,),
     "enable_deterministic_inference": (False,),
 }
@@ -39,6 +43,7 @@ _ALLOWED_CONFIG: dict[str, tuple[Any, ...]] = {
     "index_init_tokens": (None, 0),
     "index_local_tokens": (None, 0),
     "indexer_ssmax_scaling": (None, False),
+    "mla_nope": (None, False),
     "learnable_sink": (None, False),
 }
 

@@ -1,11 +1,10 @@
-"""The `sglang` command with forked workers, so that SGLang is imported once instead of thrice."""
+"""SGLang's launcher with forked workers, so that SGLang is imported once instead of thrice."""
 
 import multiprocessing
+import runpy
 from unittest.mock import patch
 
 if __name__ == "__main__":
-    from sglang.cli.main import main
-
     multiprocessing.set_start_method("fork")
     with patch("multiprocessing.set_start_method"):
-        main()
+        runpy.run_module("sglang.launch_server", run_name="__main__")

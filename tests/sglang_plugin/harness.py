@@ -32,19 +32,20 @@ class SglangServer(Server):
             flags = (*_SMALL_GPU_POOLS, *flags)
         else:
             env["CUDA_VISIBLE_DEVICES"] = ""
-        module = "sglang.cli.main"
+        # `sglang serve` also imports the diffusion server, which an installation may lack.
+        launcher = ["sglang.cli.main", "serve"] if as_user else ["sglang.launch_server"]
         if not as_user:
             env["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
         if not as_user and not gpu:
-            module = "tests.sglang_plugin.forking"
+            launcher = ["tests.sglang_plugin.forking"]
             env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
         if "--tp" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         flags = ("--model-path", model, "--enable-cache-report", *flags)
-        super().__init__([sys.executable, "-m", module, "serve", *flags], env)
+        super().__init__([sys.executable, "-m", *launcher, *flags], env)
 
     def __exit__(self, kind=None, *exception):
-        if kind is not None:  # pytest shows it beside the failure
+        if kind is not None and self._folder.exists():  # pytest shows it beside the failure
             print(self.log()[-8000:])
         super().__exit__(kind, *exception)
 
