@@ -1,10 +1,15 @@
-"""Launching a Triton kernel at a third of the usual host cost."""
+"""Launching a Triton kernel without Triton's argument binding."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 _INT32_LIMIT = 1 << 31
+
+# Told of each launch: the compiled kernel, the grid and every argument.
+launch_observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)
 
 
 class Launcher:
@@ -43,6 +48,8 @@ class Launcher:
             values.append(value)
         if (compiled := self._compiled.get(kind := tuple(key))) is None:
             # The interpreter returns None, and so comes here every time.
-            self._compiled[kind] = self._kernel[grid](*args, **self._constants)
+            compiled = self._compiled[kind] = self._kernel[grid](*args, **self._constants)
         else:
             compiled[(*grid, 1, 1)](*values, *self._constant_values)
+        if observer := launch_observer.get():
+            observer(compiled, (*grid, 1, 1)[:3], [*args, *self._constant_values])

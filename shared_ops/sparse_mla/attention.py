@@ -12,12 +12,14 @@ from shared_ops.runtime.checks import (
     check_tensor,
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 from shared_ops.sparse_mla.backends import SPARSE_MLA_ATTENTION
 from shared_ops.sparse_mla.call import AttentionCall
 from shared_ops.sparse_mla.formats import PLAIN, check_cache, row_alignment
 
 
+@replayed
 def sparse_mla_attention(
     q: torch.Tensor,
     kv: torch.Tensor,

@@ -8,6 +8,7 @@ from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
     HALF_DTYPES,
     Operator,
+    hopper_backend,
     reference_backend,
     triton_backend,
 )
@@ -31,6 +32,20 @@ def _portable_refusal(
     return _misaligned_scales(device, dtype, kv_format, alignment)
 
 
+def _hopper_refusal(
+    device: torch.device,
+    dtype: torch.dtype,
+    kv_format: str = PLAIN,
+    alignment: int = 16,
+    **traits: Any,
+) -> str | None:
+    if kv_format == FP8_DS_MLA and dtype != torch.bfloat16:
+        return f"with {FP8_DS_MLA}, q must be bfloat16"
+    if alignment < 16:
+        return "kv's address and strides must be multiples of 16"
+    return _portable_refusal(device, dtype, kv_format=kv_format, **traits)
+
+
 def _misaligned_scales(
     device: torch.device,
     dtype: torch.dtype,
@@ -45,6 +60,7 @@ def _misaligned_scales(
 
 SPARSE_MLA_ATTENTION = Operator(
     "sparse_mla_attention",
+    hopper_backend(f"{_PACKAGE}.hopper:attention", HALF_DTYPES, _hopper_refusal),
     triton_backend(f"{_PACKAGE}.launch:portable_attention", HALF_DTYPES, _portable_refusal),
     reference_backend(f"{_PACKAGE}.reference:attention"),
 )

@@ -10,6 +10,7 @@ from shared_ops.runtime.checks import (
     check_tensor,
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 from shared_ops.sparse_mla.backends import POSITIONS_TO_SLOTS, WRITE_MLA_CACHE
 from shared_ops.sparse_mla.formats import (
@@ -21,6 +22,7 @@ from shared_ops.sparse_mla.formats import (
 )
 
 
+@replayed
 def write_mla_cache(
     latent: torch.Tensor,
     rope: torch.Tensor | None,
@@ -63,6 +65,7 @@ def _write(
         run(latent, rope, kv, slots, kv_format)
 
 
+@replayed
 def positions_to_slots(
     positions: torch.Tensor,
     block_table: torch.Tensor,

@@ -22,24 +22,24 @@ class Plan:
     """One kernel at one tiling. All the attention kernels take the same arguments."""
 
     def __init__(
-        self, kernel: Any, tiling: tuning.Tiling, device: torch.device, **constants: Any
+        self,
+        kernel: Any,
+        tiling: tuning.Tiling,
+        device: torch.device,
+        early_merge: bool = False,
+        **constants: Any,
     ) -> None:
         self._tiling = tiling
         self._capacity = gpu_of(device).multiprocessors * tiling.resident
-        self._attend = Launcher(
-            kernel,
-            BLOCK_H=tiling.heads,
-            BLOCK_N=tiling.rows,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            **constants,
-        )
+        self._attend = Launcher(kernel, num_warps=tiling.warps, **constants)
         self._merge = Launcher(
             sparse_mla_merge,
             D_V=constants["D_V"],
             MAX_SPLITS=tuning.MAX_SPLITS,
             BLOCK_D=_MERGE_BLOCK,
+            EARLY=early_merge,
             num_warps=1,
+            **({"launch_pdl": True} if early_merge else {}),
         )
         self._warm: set[tuple[torch.dtype, bool]] = set()
 
@@ -86,10 +86,14 @@ def _portable_plan(
     device: torch.device, heads: int, has_rope: bool, fp8: bool, d_v: int, page_size: int
 ) -> Plan:
     gpu = gpu_of(device)
+    tiling = tuning.portable_tiling(gpu, heads, fp8)
     return Plan(
         sparse_mla_portable,
-        tuning.portable_tiling(gpu, heads, fp8),
+        tiling,
         device,
+        BLOCK_H=tiling.heads,
+        BLOCK_N=tiling.rows,
+        num_stages=tiling.stages,
         HAS_ROPE=has_rope,
         FP8=fp8,
         D_V=d_v,

@@ -20,13 +20,10 @@ def portable_tiling(gpu: Gpu, heads: int, fp8: bool) -> Tiling:
     """The other GPUs get the nearest tiling that fits their shared memory."""
     if gpu.shared_memory < 100_000:
         return Tiling(16, 16, 4, 2, 1)
-    if gpu.shared_memory < 160_000:
-        return Tiling(16 if heads <= 16 else 32, 32, 4, 2, 1)
-    if fp8:
-        return Tiling(16 if heads <= 16 else 32, 32, 4, 2, 2)
-    if heads <= 16:
-        return Tiling(16, 64, 4, 2, 2) if gpu.shared_memory > 200_000 else Tiling(16, 32, 4, 2, 3)
-    return Tiling(32, 64, 4, 2, 2) if gpu.shared_memory > 200_000 else Tiling(32, 32, 4, 2, 2)
+    # With no more rows than heads, Triton has every warp repeat the whole first product.
+    if heads > 16 and gpu.shared_memory > 160_000:
+        return Tiling(32, 64, 8, 2, 1 if fp8 else gpu.shared_memory // 115_000)
+    return Tiling(16, 32, 4, 2, 2 if fp8 else gpu.shared_memory // 57_000)
 
 
 def split_size(programs: int, capacity: int, topk: int, rows: int) -> int:

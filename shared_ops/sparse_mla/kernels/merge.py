@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from shared_ops.runtime.triton_helpers import narrow
 from shared_ops.sparse_mla.kernels.common import LATENT, LOWEST_LOGIT, part_statistics
@@ -10,15 +11,20 @@ from shared_ops.sparse_mla.kernels.common import LATENT, LOWEST_LOGIT, part_stat
 @triton.jit(do_not_specialize=("heads", "splits"), do_not_specialize_on_alignment=("attn_sink",))
 def sparse_mla_merge(
     parts, attn_sink, out, max_logits, lse, heads, splits, out_token_stride, out_head_stride,
-    D_V: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+    D_V: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A program takes BLOCK_D values of one token's head."""
+    """A program takes BLOCK_D values of one token's head.
+
+    With EARLY it may start while the attention kernel runs, which hides its launch.
+    """
     row = tl.program_id(0).to(tl.int64)
     token, head = row // heads, row % heads
     dims = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     part = row * splits + tl.arange(0, MAX_SPLITS)
     exists = tl.arange(0, MAX_SPLITS) < splits
     part_maxima, part_lse = part_statistics(parts, tl.num_programs(0) * splits)
+    if EARLY:
+        gdc_wait()
     values = tl.load(
         parts + part[:, None] * LATENT + dims[None, :],
         mask=exists[:, None] & (dims < D_V)[None, :],

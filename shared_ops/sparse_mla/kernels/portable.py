@@ -50,7 +50,8 @@ def sparse_mla_portable(
     HAS_ROPE: tl.constexpr, FP8: tl.constexpr, D_V: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, NATIVE_E4M3: tl.constexpr,
 ):  # fmt: skip
-    PIECES: tl.constexpr = GROUPS if FP8 else 1
+    # Narrow pieces give each thread few rows, and so few addresses to work out.
+    PIECES: tl.constexpr = GROUPS if FP8 else 8
     WIDTH: tl.constexpr = LATENT // PIECES
     dtype: tl.constexpr = q.dtype.element_ty
     token, first_head, start, end = program_place(heads, topk, split_size, topk_length, BLOCK_H)
