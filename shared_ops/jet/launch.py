@@ -11,8 +11,9 @@ from shared_ops.jet.batch import SequenceBatch
 from shared_ops.jet.core import JetWeights
 from shared_ops.jet.kernels.chunked import prepare_chunks, scan_chunks
 from shared_ops.jet.kernels.conv import advance_windows, convolve
+from shared_ops.jet.kernels.decode import fused_step, generate_taps
 from shared_ops.jet.kernels.norm import normalize
-from shared_ops.jet.kernels.step import delta_step, fused_step
+from shared_ops.jet.kernels.step import delta_step
 from shared_ops.jet.layout import ProjectionLayout, projection_layout
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import gpu_of
@@ -20,6 +21,8 @@ from shared_ops.runtime.launch import Launcher
 
 _WINDOW_CHANNELS = 256
 _NORM_TILE = 4096
+# Decoding holds its tokens' taps. Engines pad such a batch by a few rows; more would be a prompt.
+_SPARE_DECODE_ROWS = 256
 
 
 class _Batch(NamedTuple):
@@ -72,57 +75,16 @@ def _state_constants(state: _Pool) -> tuning.Tuning:
 
 @cache
 def _convolver(
-    device: torch.device,
-    dtype: torch.dtype,
-    windows: _Pool,
-    features: int,
-    decoding: bool,
-    columns: tuple[int, int],
-) -> tuple[Launcher, int, int]:
-    gpu, (channels, kept) = gpu_of(device), windows.shape
-    tiles = tuning.convolve(gpu, dtype, features, kept + 1, decoding)
-    launcher = Launcher(
-        convolve,
-        **_window_constants(windows) | tiles,
-        X_COLUMN=columns[0],
-        FEATURES_COLUMN=columns[1],
-        CHANNELS=channels,
-        R=features,
-        ACTIVATE=decoding,
-        OVERLAP=tuning.overlaps_launches(gpu),
-    )
-    return launcher, tiles["BLOCK_T"], _blocks(channels, tiles["BLOCK_C"])
-
-
-def _convolve(
-    x: torch.Tensor,
-    features: torch.Tensor,
-    columns: tuple[int, int],
-    weight: torch.Tensor,
-    bias: torch.Tensor,
-    windows: torch.Tensor,
-    batch: _Batch,
-    out: torch.Tensor,
-) -> None:
-    """`columns` says where x and the features start in their rows: a view costs host time."""
-    weight, width = dense_rows(weight), weight.shape[1]
-    if not batch.decoding:  # once, instead of once for each block of channels
-        features, columns = F.silu(features.narrow(1, columns[1], width)), (columns[0], 0)
-    launch, block, channel_blocks = _convolver(
-        x.device, x.dtype, _pool(windows), width, batch.decoding, columns
-    )
-    launch(
-        (_blocks(batch.tokens, block) * channel_blocks,),
-        x, features, weight, bias.contiguous(), windows, out, *batch.arguments, windows.shape[0],
-        x.stride(0), features.stride(0), weight.stride(0), out.stride(0), windows.stride(0),
-    )  # fmt: skip
-
-
-@cache
-def _window_advancer(windows: _Pool) -> Launcher:
-    constants = _window_constants(windows)
-    return Launcher(
-        advance_windows, **constants, CHANNELS=windows.shape[0], BLOCK_C=_WINDOW_CHANNELS
+    device: torch.device, dtype: torch.dtype, windows: _Pool, features: int
+) -> tuple[Launcher, Launcher, int, int]:
+    channels, kept = windows.shape
+    tiles = tuning.convolve(gpu_of(device), dtype, features, kept + 1)
+    constants = _window_constants(windows) | {"CHANNELS": channels}
+    return (
+        Launcher(convolve, **constants, **tiles, R=features),
+        Launcher(advance_windows, **constants, BLOCK_C=_WINDOW_CHANNELS),
+        tiles["BLOCK_T"],
+        _blocks(channels, tiles["BLOCK_C"]),
     )
 
 
@@ -135,9 +97,17 @@ def dynamic_conv(
     batch: SequenceBatch,
     out: torch.Tensor,
 ) -> None:
-    plan, x = _batch(batch, x.shape[0]), dense_rows(x)
-    _convolve(x, dense_rows(features), (0, 0), weight, bias, state, plan, out)
-    _window_advancer(_pool(state))(
+    x, features, weight = map(dense_rows, (x, F.silu(features), weight))
+    plan = _batch(batch, x.shape[0])
+    launch, advance, block, channel_blocks = _convolver(
+        x.device, x.dtype, _pool(state), weight.shape[1]
+    )
+    launch(
+        (_blocks(plan.tokens, block) * channel_blocks,),
+        x, features, weight, bias.contiguous(), state, out, *plan.arguments, state.shape[0],
+        x.stride(0), features.stride(0), weight.stride(0), out.stride(0), state.stride(0),
+    )  # fmt: skip
+    advance(
         (plan.sequences, _blocks(x.shape[1], _WINDOW_CHANNELS)),
         x, state, *plan.arguments, state.shape[0], x.stride(0), state.stride(0),
     )  # fmt: skip
@@ -157,7 +127,9 @@ def _chunker(device: torch.device, dtype: torch.dtype, state: _Pool) -> _Chunker
     chunking = tuning.chunks(dtype, key_dim)
     tiles = tuning.scan(gpu_of(device), dtype, key_dim, value_dim)
     return _Chunker(
-        Launcher(prepare_chunks, HEADS=heads, K=key_dim, **chunking, **tuning.prepare()),
+        Launcher(
+            prepare_chunks, HEADS=heads, K=key_dim, **chunking, **tuning.prepare(gpu_of(device))
+        ),
         Launcher(scan_chunks, **_state_constants(state), **chunking, **tiles),
         chunking["CHUNK"],
         tuning.scratch_width(chunking),
@@ -193,9 +165,11 @@ def _run_chunks(
 
 
 @cache
-def _stepper(state: _Pool) -> Launcher:
+def _stepper(device: torch.device, state: _Pool) -> Launcher:
     _, value_dim, key_dim = state.shape
-    return Launcher(delta_step, **_state_constants(state), **tuning.step(key_dim, value_dim))
+    return Launcher(
+        delta_step, **_state_constants(state), **tuning.step(gpu_of(device), key_dim, value_dim)
+    )
 
 
 def gated_delta_rule(
@@ -207,17 +181,19 @@ def gated_delta_rule(
     state: torch.Tensor,
     batch: SequenceBatch,
     out: torch.Tensor,
+    raw_gates: tuple[torch.Tensor, torch.Tensor] | tuple[None, None] = (None, None),
 ) -> None:
+    """With A_log and dt_bias as `raw_gates`, q, k, g and beta are a layer's raw projections."""
     q, k, v, g, beta = map(dense_rows, (q, k, v, g, beta))
     plan = _batch(batch, q.shape[0])
-    _stepper(_pool(state))(
+    _stepper(q.device, _pool(state))(
         ((plan.sequences + 1) * q.shape[1],),
-        q, k, v, g, beta, state, out, *plan.arguments, state.shape[0], plan.decodes,
+        q, k, v, g, beta, *raw_gates, state, out, *plan.arguments, state.shape[0], plan.decodes,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], g.stride(0), beta.stride(0),
-        state.stride(0),
+        out.stride(0), state.stride(0),
     )  # fmt: skip
     if not plan.decoding:
-        _run_chunks(q, k, v, (g, beta, None, None), state, plan, out)
+        _run_chunks(q, k, v, (g, beta, *raw_gates), state, plan, out)
 
 
 @cache
@@ -241,27 +217,63 @@ def gated_rms_norm(
 
 
 @cache
-def _fused_stepper(
-    device: torch.device, windows: _Pool, state: _Pool, features: int, decoding: bool
-) -> Launcher:
-    heads, value_dim, key_dim = state.shape
+def _decoder(
+    device: torch.device, dtype: torch.dtype, windows: _Pool, state: _Pool, features: int
+) -> tuple[Launcher, Launcher, int, int]:
+    gpu, (heads, value_dim, key_dim) = gpu_of(device), state.shape
     layout = projection_layout(heads, key_dim, value_dim, features)
-    overlap = tuning.overlaps_launches(gpu_of(device))
-    return Launcher(
+    overlap, tiles = tuning.overlaps_launches(gpu), tuning.generate_taps(gpu, dtype, features)
+    channels, taps = windows.shape[0], windows.shape[1] + 1
+    generate = Launcher(
+        generate_taps,
+        FEATURES_COLUMN=layout.features.start,
+        CHANNELS=channels,
+        R=features,
+        W=taps,
+        OVERLAP=overlap,
+        **tiles,
+    )
+    step = Launcher(
         fused_step,
         K_COLUMN=layout.k.start,
         X_COLUMN=layout.v.start,
         GATE_COLUMN=layout.gate.start,
         DECAY_COLUMN=layout.decay.start,
         BETA_COLUMN=layout.beta.start,
+        OVERLAP=overlap,
         **_window_constants(windows),
         **_state_constants(state),
-        **tuning.step(key_dim, value_dim),
-        NORMALIZE=decoding,
-        OVERLAP=overlap,
-        PREFETCH=tuning.PREFETCH,
+        **tuning.step(gpu, key_dim, value_dim),
         **({"launch_pdl": True} if overlap else {}),
     )
+    return generate, step, _blocks(channels * taps, tiles["BLOCK_N"]), tiles["BLOCK_T"]
+
+
+def _decode(
+    projected: torch.Tensor,
+    weights: JetWeights,
+    windows: torch.Tensor,
+    state: torch.Tensor,
+    batch: _Batch,
+    out: torch.Tensor,
+) -> None:
+    """Takes no views of `projected`: each would cost microseconds of host time."""
+    generator, bias, a_log, dt_bias, scale, eps = weights
+    a_log, dt_bias, scale = a_log.contiguous(), dt_bias.contiguous(), scale.contiguous()
+    generator, tokens, stride = dense_rows(generator), batch.tokens, projected.stride(0)
+    generate, step, column_blocks, block = _decoder(
+        projected.device, projected.dtype, _pool(windows), _pool(state), generator.shape[1]
+    )
+    taps = projected.new_empty(tokens * generator.shape[0])
+    generate(
+        (column_blocks, _blocks(tokens, block)),
+        projected, generator, bias.contiguous(), taps, tokens, stride, generator.stride(0),
+    )  # fmt: skip
+    step(
+        ((batch.sequences + 1) * state.shape[1],),
+        projected, taps, a_log, dt_bias, scale, windows, state, out, *batch.arguments,
+        state.shape[0], eps, stride, out.stride(0), windows.stride(0), state.stride(0),
+    )  # fmt: skip
 
 
 def jet_core(
@@ -273,27 +285,14 @@ def jet_core(
     batch: SequenceBatch,
     out: torch.Tensor,
 ) -> None:
-    """`out` holds v after the convolution, and each later kernel rewrites it in place."""
     projected, plan = dense_rows(projected), _batch(batch, projected.shape[0])
-    generator, bias, a_log, dt_bias, scale, eps = weights
-    a_log, dt_bias, scale = a_log.contiguous(), dt_bias.contiguous(), scale.contiguous()
-    slots, heads = state.shape[:2]
-    columns = layout.v.start, layout.features.start
-    _convolve(projected, projected, columns, generator, bias, conv_state, plan, out)
-    _fused_stepper(
-        projected.device, _pool(conv_state), _pool(state), generator.shape[1], plan.decoding
-    )(
-        (plan.sequences * heads,),
-        projected, a_log, dt_bias, scale, conv_state, state, out, *plan.arguments,
-        slots, plan.decodes, eps,
-        projected.stride(0), out.stride(0), conv_state.stride(0), state.stride(0),
-    )  # fmt: skip
-    if plan.decoding:
+    if plan.decoding and 0 < plan.tokens <= plan.sequences + _SPARE_DECODE_ROWS:
+        _decode(projected, weights, conv_state, state, plan, out)
         return
-    q, k, gate, v = (
-        x.unflatten(1, (heads, -1))
-        for x in (projected[:, layout.q], projected[:, layout.k], projected[:, layout.gate], out)
-    )
-    gating = projected[:, layout.decay], projected[:, layout.beta], a_log, dt_bias
-    _run_chunks(q, k, v, gating, state, plan, v)
-    gated_rms_norm(v, gate, scale, eps, v)
+    q, k, x, gate, features, decay, beta = (projected[:, part] for part in layout[:-1])
+    dynamic_conv(x, features, weights.taps_weight, weights.taps_bias, conv_state, batch, out)
+    # From here on, each kernel rewrites `out` in place.
+    q, k, v, gate = (x.unflatten(1, (state.shape[1], -1)) for x in (q, k, out, gate))
+    raw_gates = weights.a_log.contiguous(), weights.dt_bias.contiguous()
+    gated_delta_rule(q, k, v, decay, beta, state, batch, v, raw_gates)
+    gated_rms_norm(v, gate, weights.norm_weight, weights.norm_eps, v)

@@ -9,7 +9,6 @@ from shared_ops.runtime.devices import Gpu
 Tuning = dict[str, Any]
 
 _MIN_TILE = 16  # of a tensor-core product
-PREFETCH = 0
 
 
 def power_of_two(size: int) -> int:
@@ -30,12 +29,10 @@ def overlaps_launches(gpu: Gpu) -> bool:
     return gpu.arch >= 90
 
 
-def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int, decoding: bool) -> Tuning:
+def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int) -> Tuning:
     block_w = power_of_two(taps)
     if dtype == torch.float32:
         tokens, columns, depth, warps = 32, 128, 32, 4
-    elif decoding:  # many small programs, each with all its loads in flight at once
-        tokens, columns, depth, warps = 32, 64, 128, 4
     else:
         tokens, columns, depth, warps = 128, 256, 64, 8
     channels = max(_MIN_TILE, columns // block_w)
@@ -53,7 +50,24 @@ def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int, decoding: b
     }
 
 
-def step(key_dim: int, value_dim: int) -> Tuning:
+def generate_taps(gpu: Gpu, dtype: torch.dtype, features: int) -> Tuning:
+    tokens, columns = 32, 128
+    depth = _tile(features, 128 // dtype.itemsize)
+    return {
+        "BLOCK_T": tokens,
+        "BLOCK_N": columns,
+        "BLOCK_R": depth,
+        "num_warps": 4,
+        "num_stages": _stages(gpu, (tokens + columns) * depth * dtype.itemsize, 5, reserved=8192),
+    }
+
+
+def _three_to_a_multiprocessor(gpu: Gpu) -> Tuning:
+    """The register cap under which three programs of four warps are resident together."""
+    return {"maxnreg": 168} if gpu.arch else {}
+
+
+def step(gpu: Gpu, key_dim: int, value_dim: int) -> Tuning:
     block_k = max(min(32, power_of_two(key_dim)), power_of_two(key_dim) // 4)
     rows = max(16, 8192 // power_of_two(key_dim))
     return {
@@ -62,6 +76,7 @@ def step(key_dim: int, value_dim: int) -> Tuning:
         "WHOLE_V": power_of_two(value_dim),
         "num_warps": 4,
         "num_stages": 1,
+        **_three_to_a_multiprocessor(gpu),
     }
 
 
@@ -82,8 +97,8 @@ def scratch_width(chunking: Tuning) -> int:
     return (chunking["KEY_TILES"] + 1) * chunking["BLOCK_K"] + 2 * chunking["CHUNK"]
 
 
-def prepare() -> Tuning:
-    return {"num_warps": 4}
+def prepare(gpu: Gpu) -> Tuning:
+    return {"num_warps": 4, **(_three_to_a_multiprocessor(gpu) if gpu.arch == 90 else {})}
 
 
 def scan(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Tuning:
@@ -93,5 +108,5 @@ def scan(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Tuning:
     return {
         "BLOCK_V": block_v,
         "num_warps": 4,
-        "num_stages": _stages(gpu, stage, 3, reserved=stage // 2),
+        "num_stages": _stages(gpu, stage, 4, reserved=stage // 2),
     }

@@ -169,8 +169,8 @@ def scan_chunks(
     tiles = ()
     for i in tl.static_range(KEY_TILES):
         column = _key_columns(i, BLOCK_K)
-        tile = tl.load(state + column, mask=resumes & (value < V) & (column < K), other=0.0)
-        tiles += (tile.to(tl.float32),)
+        wanted = resumes & (value < V) & (column < K)
+        tiles += (tl.load(state + column, mask=wanted, other=0.0).to(tl.float32),)
 
     decays += ((start // CHUNK + sequence - num_decodes).to(tl.int64) * HEADS + head) * CHUNK
     scratch += (start.to(tl.int64) * HEADS + head) * width

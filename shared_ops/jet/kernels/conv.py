@@ -24,44 +24,38 @@ def convolve(
     x, features, weight, bias, windows, out, cu_seqlens, state_slots, has_state,
     tokens, sequences, slots,
     x_stride, features_stride, weight_stride, out_stride, slot_stride,
-    X_COLUMN: tl.constexpr, FEATURES_COLUMN: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr, AGE_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr, R: tl.constexpr, W: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
-    ACTIVATE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Tiles span sequences, so that decodes share one pass over the weight. Windows are only read.
+    """`features` have been through their silu. Windows are only read.
 
-    ACTIVATE applies the features' silu here. OVERLAP lets the next kernel start beside this one.
+    Tiles span sequences, so that short ones share a pass over the weight.
     """
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
     channel_blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
     token = tl.program_id(0) // channel_blocks * BLOCK_T + tl.arange(0, BLOCK_T)
     first_channel = tl.program_id(0) % channel_blocks * BLOCK_C
     present, row = token < tokens, token.to(tl.int64)[:, None]
     dtype: tl.constexpr = x.dtype.element_ty
 
-    # Among leading decodes, token i is sequence i: try that before searching.
-    start, end, slot, resumes = load_sequence(
-        cu_seqlens, state_slots, has_state, token, sequences, tokens
+    sequence = _sequences_of(token, cu_seqlens, sequences)
+    start, _, slot, resumes = load_sequence(
+        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
     )
 
     channel = first_channel + tl.arange(0, BLOCK_C)
     real = channel < CHANNELS
     first_tap = channel.to(tl.int64) * W
     taps = ()
-    for _ in tl.static_range(W):
+    for _tap in tl.static_range(W):
         taps += (tl.zeros((BLOCK_T, BLOCK_C), tl.float32),)
     for first in range(0, R, BLOCK_R):
         r = first + tl.arange(0, BLOCK_R)
         hidden = tl.load(
-            features + FEATURES_COLUMN + row * features_stride + r,
+            features + row * features_stride + r,
             mask=present[:, None] & (r < R),
             other=0.0,
         )
-        if ACTIVATE:
-            hidden = narrow(silu(hidden.to(tl.float32)), dtype)
         summed = ()
         for w in tl.static_range(W):
             pointers = weight + (first_tap + w) * weight_stride + r[:, None]
@@ -69,50 +63,26 @@ def convolve(
             summed += (dot(hidden, generator, taps[w]),)
         taps = summed
 
-    if tl.max((present & ((token < start) | (token >= end))).to(tl.int32)) > 0:
-        sequence = _sequences_of(token, cu_seqlens, sequences)
-        start, end, slot, resumes = load_sequence(
-            cu_seqlens, state_slots, has_state, sequence, sequences, tokens
-        )
     live = (present & (slot >= 0) & (slot < slots))[:, None] & real
     windows += slot[:, None] * slot_stride + channel.to(tl.int64) * CHANNEL_STRIDE
-    total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+    inputs, offsets = (), ()  # all loaded before any is used, so that their latencies overlap
     for w in tl.static_range(W):
-        # The input's place in the window, continued by the sequence's tokens.
-        age = (token - start + w)[:, None]
-        pointers = x + X_COLUMN + (row + (w + 1 - W)) * x_stride + channel
-        inputs = tl.load(pointers, mask=live & (age >= W - 1), other=0.0)
+        age = (token - start + w)[:, None]  # in the window, continued by the sequence's tokens
+        source = x + (row + (w + 1 - W)) * x_stride + channel
+        value = tl.load(source, mask=live & (age >= W - 1), other=0.0)
         if w < W - 1:
             wanted = live & resumes[:, None] & (age < W - 1)
             kept = tl.load(windows + age.to(tl.int64) * AGE_STRIDE, mask=wanted, other=0.0)
             if kept.dtype != dtype:
                 kept = narrow(kept.to(tl.float32), dtype)
-            inputs = tl.where(age < W - 1, kept, inputs)
-        offset = tl.load(bias + first_tap + w, mask=real, other=0.0).to(tl.float32)
-        total += (taps[w] + offset) * inputs.to(tl.float32)
+            value = tl.where(age < W - 1, kept, value)
+        inputs += (value,)
+        offsets += (tl.load(bias + first_tap + w, mask=real, other=0.0),)
+    total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+    for w in tl.static_range(W):
+        total += (taps[w] + offsets[w].to(tl.float32)) * inputs[w].to(tl.float32)
     result = tl.where(live, silu(total), padding_value(slot)[:, None])
     tl.store(out + row * out_stride + channel, narrow(result, dtype), mask=present[:, None] & real)
-
-
-@triton.jit
-def advance_window(
-    x, window, start, end, resumes, channel, real, x_stride,
-    CHANNEL_STRIDE: tl.constexpr, AGE_STRIDE: tl.constexpr, W: tl.constexpr,
-):  # fmt: skip
-    """Leave a sequence's last W − 1 inputs in its window. `convolve` must have finished."""
-    age = tl.arange(0, triton.next_power_of_2(W)).to(tl.int64)[:, None]
-    source = end - (W - 1) + age
-    real = real & (age < W - 1)
-    window += channel.to(tl.int64) * CHANNEL_STRIDE
-    fresh = tl.load(x + source * x_stride + channel, mask=real & (source >= start), other=0.0)
-    kept = tl.load(
-        window + (age + end - start) * AGE_STRIDE,
-        mask=real & (source < start) & resumes,
-        other=0.0,
-    )
-    values = tl.where(source >= start, fresh.to(tl.float32), kept.to(tl.float32))
-    tl.debug_barrier()  # the window shifts in place
-    tl.store(window + age * AGE_STRIDE, narrow(values, window.dtype.element_ty), mask=real)
 
 
 @batch_kernel
@@ -121,12 +91,23 @@ def advance_windows(
     CHANNEL_STRIDE: tl.constexpr, AGE_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr, W: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
+    """Leave each sequence's last W − 1 inputs in its window, once `convolve` has read it."""
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, tl.program_id(0), sequences, tokens
     )
-    if (slot >= 0) & (slot < slots) & (end > start):
-        channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-        advance_window(
-            x, windows + slot * slot_stride, start, end, resumes, channel, channel < CHANNELS,
-            x_stride, CHANNEL_STRIDE, AGE_STRIDE, W,
-        )  # fmt: skip
+    if (slot < 0) | (slot >= slots) | (end <= start):
+        return
+    channel = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)).to(tl.int64)
+    age = tl.arange(0, triton.next_power_of_2(W)).to(tl.int64)[:, None]
+    source = end - (W - 1) + age
+    real = (channel < CHANNELS) & (age < W - 1)
+    windows += slot * slot_stride + channel * CHANNEL_STRIDE
+    fresh = tl.load(x + source * x_stride + channel, mask=real & (source >= start), other=0.0)
+    kept = tl.load(
+        windows + (age + end - start) * AGE_STRIDE,
+        mask=real & (source < start) & resumes,
+        other=0.0,
+    )
+    values = tl.where(source >= start, fresh.to(tl.float32), kept.to(tl.float32))
+    tl.debug_barrier()  # the window shifts in place
+    tl.store(windows + age * AGE_STRIDE, narrow(values, windows.dtype.element_ty), mask=real)
