@@ -12,8 +12,6 @@ from vllm_plugin import names
 from vllm_plugin.sparse_mla import options
 from vllm_plugin.sparse_mla.metadata import TokenMetadata, TokenMetadataBuilder
 
-DEFAULT_PAGE_SIZE = 64
-
 
 class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
     is_sparse = True
@@ -120,10 +118,6 @@ class SparseMLABackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(options.PAGE_MULTIPLE)]
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return DEFAULT_PAGE_SIZE
 
     @classmethod
     def is_mla(cls) -> bool:

@@ -1,0 +1,102 @@
+"""When the sparse backend is chosen, and what it refuses before any worker starts."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from tests.cases import jet_nemotron
+from tests.cases.sparse_mla import checkpoint
+from tests.vllm_plugin import harness
+from tests.vllm_plugin.test_sparse_mla import BACKEND
+from vllm_plugin.sparse_mla import choice
+
+pytestmark = pytest.mark.slow
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+
+
+def engine_config(model=None, **options):
+    return harness.engine_config(model or checkpoint("glm_moe_dsa"), **options)
+
+
+def model_class(config):
+    model = config.model_config
+    return model.registry.resolve_model_cls(model.architectures, model_config=model)[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
+        ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
+        ({"block_size": 24}, "--block-size 24"),
+        ({"speculative_config": NGRAM}, "--speculative-config"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
+        (
+            {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
+            "--decode-context-parallel-size",
+        ),
+        ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "indexer_kv_dtype mxfp4"),
+        ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
+        ({"hf_overrides": {"kv_lora_rank": 256}}, "kv_lora_rank=256"),
+        ({"pipeline_parallel_size": 4}, "a stage that starts at layer 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unsupported_option_is_refused_by_name(options, named):
+    with pytest.raises(ValueError, match=f"{BACKEND} does not support .*{re.escape(named)}"):
+        engine_config(attention_backend=BACKEND, **options)
+
+
+def test_another_architecture_is_refused():
+    with pytest.raises(ValueError, match=f"{BACKEND} does not support JetNemotronForCausalLM"):
+        engine_config(jet_nemotron.TINY, attention_backend=BACKEND)
+
+
+def test_sharing_that_vllm_would_not_see_is_refused_and_the_advice_works():
+    sharing = {"index_topk_pattern": None, "indexer_types": ["full", "shared"] * 2}
+    with pytest.raises(ValueError, match='{"index_topk_pattern": "FSFS"}'):
+        engine_config(attention_backend=BACKEND, hf_overrides=sharing)
+    engine_config(attention_backend=BACKEND, hf_overrides=sharing | {"index_topk_pattern": "FSFS"})
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_ds_mla"])
+def test_each_name_for_fp8_means_the_one_format(name):
+    config = engine_config(attention_backend=BACKEND, kv_cache_dtype=name)
+    assert config.cache_config.cache_dtype == "fp8_ds_mla"
+
+
+def test_where_vllm_has_its_own_nothing_changes_without_the_flag(monkeypatch):
+    monkeypatch.setattr(choice, "_gap_in_vllm", lambda: None)
+    assert model_class(engine_config(attention_backend=BACKEND)).__name__ == "SparseMLAForCausalLM"
+    stock = engine_config(kv_cache_dtype="fp8")
+    assert stock.attention_config.backend is None
+    assert stock.cache_config.cache_dtype == "fp8"
+    assert model_class(stock).__module__.startswith("vllm.")
+
+
+@pytest.mark.parametrize(
+    ("gpu_has_deep_gemm", "installed", "can_compile", "switched_on", "gap"),
+    [
+        (True, True, True, "1", None),
+        (True, True, False, "0", None),
+        (False, True, False, "1", "no sparse MLA for this GPU"),
+        (True, False, False, "1", "not installed"),
+        (True, True, False, "1", "nvcc"),
+    ],
+)
+def test_on_cuda_it_fills_only_a_gap(
+    monkeypatch, gpu_has_deep_gemm, installed, can_compile, switched_on, gap
+):
+    from vllm import platforms
+    from vllm.utils import deep_gemm
+
+    cuda = SimpleNamespace(is_cuda=lambda: True, support_deep_gemm=lambda: gpu_has_deep_gemm)
+    monkeypatch.setitem(vars(platforms), "current_platform", cuda)
+    monkeypatch.setattr(deep_gemm, "has_deep_gemm", lambda: installed)
+    monkeypatch.setattr(deep_gemm, "is_deep_gemm_supported", lambda: can_compile)
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", switched_on)
+    found = choice._gap_in_vllm()
+    assert found is None if gap is None else gap in found
