@@ -9,9 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Timing, hardware_limits, measure
-
-SUITES = ("sparse_prefill", "sparse_decode", "indexer", "jet_kernels", "encoder")
+from benchmarks.harness import SUITES, Timing, hardware_limits, measure
 
 
 def describe(timing: Timing) -> str:

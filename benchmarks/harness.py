@@ -11,8 +11,17 @@ import torch
 
 Call = Callable[[], Any]
 
+# Each suite's module and title.
+SUITES = {
+    "sparse_prefill": "Sparse MLA prefill",
+    "sparse_decode": "Sparse MLA decode",
+    "indexer": "Indexer: scores and top-k",
+    "jet_kernels": "Jet-Nemotron",
+    "encoder": "Encoder attention",
+}
+
 _ROUNDS = 15
-_HOST_CALLS = 20
+_HOST_CALLS = 30
 
 
 class MissingRival(Exception):
