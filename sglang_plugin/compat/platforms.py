@@ -44,6 +44,17 @@ def any_rope_on_the_cpu(get_rope_cpu: Callable[..., Any], *args: Any) -> Any:
     return get_rope(*args[:-1])
 
 
+@around("layers.dp_attention:memcpy", "dst", "src", "dim", "offset", "sz", "offset_src")
+def copy_without_triton(memcpy: Callable[..., None], *args: Any) -> None:
+    """Data-parallel attention takes its PyTorch copy only in SGLang's own CPU build.
+
+    Remove when it asks the platform.
+    """
+    from sglang.srt.layers.dp_attention import memcpy_cpu
+
+    memcpy_cpu(*args)
+
+
 @around("layers.dual_gemm:DualGemm._select_mode", "self", "gate_up_proj", "hidden_size")
 def no_dual_gemm(select_mode: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Every dense MLP imports a CuTe DSL kernel on CUDA, whatever the platform.
@@ -52,5 +63,5 @@ def no_dual_gemm(select_mode: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     """
 
 
-CPU_HOOKS = (any_rope_on_the_cpu,)
+CPU_HOOKS = (any_rope_on_the_cpu, copy_without_triton)
 CUDA_HOOKS = (no_dual_gemm,)

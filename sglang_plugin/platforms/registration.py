@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang_plugin import options
-from sglang_plugin.compat import window_pool
+from sglang_plugin.compat import custom_ops, window_pool
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.native_moe import register_experts
 from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
@@ -43,9 +43,13 @@ def configure(server_args: Any) -> None:
     options.disable_graphs(server_args, _NAME, "prefill")
     if active_device() == "cpu":
         options.disable_graphs(server_args, _NAME, "decode")
+        if method := options.model_config(server_args).quantization:
+            raise ValueError(f"twinhull: {_NAME} cannot run {method} weights on a CPU")
 
 
 def install() -> None:
+    apply_hooks(custom_ops.HOOKS)
+    custom_ops.extend_registered_operators()
     if active_device() == "cpu":
         apply_hooks(CPU_HOOKS + window_pool.HOOKS)
     elif active_device() == "cuda":

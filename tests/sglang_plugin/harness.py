@@ -67,6 +67,10 @@ class SglangServer(Server):
     def flush_cache(self):
         self.request("/flush_cache?timeout=60").raise_for_status()
 
+    def retracted_requests(self):
+        """Whether the scheduler has preempted a request for lack of cache."""
+        return "Retract requests" in self.log()
+
     def replayed_graphs(self):
         """Whether every logged decode step was a CUDA graph's replay."""
         steps = [line for line in self.log().splitlines() if "Decode batch" in line]

@@ -6,11 +6,13 @@ from tests.cases import jet_nemotron as jet
 from tests.cases.jet_formulas import model_logprobs
 from tests.sglang_plugin import neighbours
 from tests.sglang_plugin.harness import SglangServer
-from tests.support.logprobs import assert_matches
+from tests.support.load import mixed_jobs, run_load
+from tests.support.logprobs import assert_matches, random_prompts
 
 pytestmark = pytest.mark.slow
 
 FLOAT32 = ("--dtype", "float32")
+SCARCE_CACHE = ("--max-total-tokens", 640, "--schedule-conservativeness", 0.05)
 LONGEST = jet.PROMPTS[-1]
 
 
@@ -35,7 +37,8 @@ class TestOneRank:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls):
-        with SglangServer(jet.TINY, *FLOAT32, "--chunked-prefill-size", 64, as_user=True) as server:
+        flags = (*FLOAT32, *SCARCE_CACHE, "--chunked-prefill-size", 64)
+        with SglangServer(jet.TINY, *flags, as_user=True) as server:
             yield server
 
     def test_alone(self, server):
@@ -52,6 +55,15 @@ class TestOneRank:
 
     def test_openai_endpoint(self, server):
         jet.assert_reproduces([server.complete(LONGEST, jet.NEW_TOKENS, prompt_logprobs=True)])
+
+    def test_under_load_with_too_little_cache(self, server):
+        run_load(server, mixed_jobs(vocab_size=256))
+
+    def test_preempted_requests_resume(self, server):
+        answers = server.generate(random_prompts([40] * 10, vocab_size=256), 40)
+        assert server.retracted_requests()
+        for answer in answers:
+            assert_matches(answer, model_logprobs(jet.TINY, answer.sequence))
 
     def test_window_layers_have_their_own_pool(self, server):
         assert "SWA KV Cache is allocated" in server.log()

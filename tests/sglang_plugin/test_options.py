@@ -34,7 +34,6 @@ def test_laptop_defaults_yield_to_the_users_flags(resolve):
         ("--decode-attention-backend", "fa3"),
         ("--speculative-algorithm", "NGRAM"),
         ("--pp-size", 2),
-        ("--quantization", "fp8"),
         ("--mamba-radix-cache-strategy", "extra_buffer"),
         ("--enable-deterministic-inference",),
     ],
@@ -81,6 +80,11 @@ def test_released_configs_load_without_remote_code(resolve, tmp_path, size):
 def test_sparse_mla_refuses_an_option_by_name(resolve, flags):
     with pytest.raises(ValueError, match=f"twinhull_sparse_mla does not support.* {flags[0]}"):
         resolve(checkpoint("deepseek_v32"), *SPARSE, *flags)
+
+
+def test_the_cpu_platform_refuses_quantised_weights(resolve):
+    with pytest.raises(ValueError, match="cannot run fp8 weights on a CPU"):
+        resolve(checkpoint("deepseek_v32", block_fp8=True), *SPARSE)
 
 
 def test_sparse_mla_refuses_other_models(resolve):

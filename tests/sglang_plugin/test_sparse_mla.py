@@ -6,10 +6,12 @@ import torch
 from tests.cases import sparse_mla_reference as reference
 from tests.cases.sparse_mla import FAMILIES, checkpoint
 from tests.sglang_plugin.harness import SglangServer
+from tests.support.load import run_load
 
 pytestmark = pytest.mark.slow
 
 FLAGS = ("--attention-backend", "twinhull_sparse_mla", "--chunked-prefill-size", 64)
+FLOAT32 = ("--dtype", "float32")
 FP8_CACHE = ("--kv-cache-dtype", "fp8_e4m3")
 OPERATORS = {"sparse_mla_attention", "write_mla_cache", "write_index_cache", "indexer_topk"}
 
@@ -18,7 +20,8 @@ def answers(server, family):
     """The batch, whose longest prompt takes three chunks; then that prompt from the cache."""
     prompts = reference.prompts(family)
     batch = server.generate(prompts, reference.NEW_TOKENS, prompt_logprobs=True)
-    repeated = server.complete(prompts[0], reference.NEW_TOKENS)
+    for _ in range(2):  # a data-parallel rank has a cache of its own
+        repeated = server.complete(prompts[0], reference.NEW_TOKENS, routed_dp_rank=0)
     assert repeated.cached_tokens == 128
     return [*batch, repeated]
 
@@ -30,14 +33,30 @@ def backends_of(server):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks"), [("deepseek_v32", ("--tp", 2)), ("glm_moe_dsa", ())], ids=FAMILIES
+    ("family", "ranks"),
+    [
+        ("deepseek_v32", ("--tp", 2)),
+        # SGLang divides the chunk among data-parallel ranks.
+        ("glm_moe_dsa", ("--tp", 2, "--attn-dp-size", 2, "--chunked-prefill-size", 128)),
+    ],
+    ids=["tensor-parallel", "data-parallel-attention"],
 )
-def test_float32_matches_transformers(family, ranks):
-    with SglangServer(checkpoint(family), *FLAGS, "--dtype", "float32", *ranks) as server:
+def test_two_ranks_match_transformers(family, ranks):
+    with SglangServer(checkpoint(family), *FLAGS, *FLOAT32, *ranks) as server:
         for answer in answers(server, family):
             reference.assert_matches(family, answer)
         assert backends_of(server) == {"reference"}
         assert server.stop()
+
+
+def test_one_rank_matches_transformers_and_holds_under_load():
+    family = "glm_moe_dsa"
+    with SglangServer(checkpoint(family), *FLAGS, *FLOAT32, "--max-total-tokens", 512) as server:
+        for answer in answers(server, family):
+            reference.assert_matches(family, answer)
+        # Any other prompt may hold a near-tie, which the batch's rounding could decide.
+        jobs = [(p, n) for p in reference.prompts(family) for n in (1, reference.NEW_TOKENS)]
+        run_load(server, jobs)
 
 
 def test_fp8_cache_is_as_close_as_its_rounding_allows():

@@ -1,0 +1,51 @@
+"""How `sglang serve` is started for each scene."""
+
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from demo.scenes import ON_GPU, Scene, show
+from tests.cases import qwen2_5_vl
+from tests.sglang_plugin import pictures
+from tests.sglang_plugin.harness import SglangServer
+from tests.support.server import Server
+
+_FLAGS: dict[str, list[str]] = {
+    "chat": [],
+    "sparse_mla": ["--attention-backend", "twinhull_sparse_mla"],
+    "jet": [],
+    "vision": ["--mm-attention-backend", "twinhull"],
+}
+SCENES = tuple(_FLAGS)
+_DTYPE = "bfloat16" if ON_GPU else "float32"
+_SCRATCH = TemporaryDirectory(prefix="twinhull-demo-")
+
+
+def serve(scene: str, model: Path) -> Server:
+    return SglangServer(model, "--dtype", _DTYPE, *_FLAGS[scene], gpu=ON_GPU, as_user=True)
+
+
+@cache
+def _vision_checkpoint() -> Path:
+    return qwen2_5_vl.write_checkpoint(_SCRATCH.name)
+
+
+def _vision(server: Server) -> None:
+    show("pictures", "two of noise, in different sizes")
+    answer = pictures.ask(server, _vision_checkpoint())
+    show("answer", f"tokens {answer.tokens}")
+    error = pictures.check(_vision_checkpoint(), answer, getattr(torch, _DTYPE))
+    show("check", f"log-probabilities are within {error:.1e} of transformers'")
+
+
+# SGLang runs SmolVLM's tower in transformers, where no attention backend reaches it.
+OWN_SCENES = {
+    "vision": Scene(
+        "Encoder attention: a tiny Qwen2.5-VL, random weights",
+        _vision_checkpoint,
+        _vision,
+        "encoder_attention",
+    )
+}
