@@ -26,13 +26,15 @@ def cases() -> Iterator[Case]:
     yield _case(requests=1, new_tokens=1024, keys=131072, heads=64)
     for requests, keys in [(1, 32768), (16, 32768), (64, 32768), (256, 8192), (4, 131072)]:
         yield _case(requests, new_tokens=1, keys=keys, heads=64)
+    # An engine's CUDA graph knows only the context length. The rival is told the real one.
+    yield _case(requests=64, new_tokens=1, keys=8192, heads=64, context=163840)
 
 
 def _deep_gemm() -> ModuleType:
     return rival_module("deep_gemm", "vllm.third_party.deep_gemm")
 
 
-def _case(requests: int, new_tokens: int, keys: int, heads: int) -> Case:
+def _case(requests: int, new_tokens: int, keys: int, heads: int, context: int = 0) -> Case:
     tokens, pages = requests * new_tokens, requests * keys // _PAGE
     with torch.device("cuda"):
         paged = torch.empty(pages, _PAGE, _DIM + 4, dtype=torch.uint8)
@@ -77,9 +79,13 @@ def _case(requests: int, new_tokens: int, keys: int, heads: int) -> Case:
                 raise AssertionError(f"{contender} is wrong: it found {share:.1%} of the best keys")
 
     work = f"prefill of {new_tokens}" if new_tokens > 1 else f"decode, batch {requests}"
+    room = f" of {context}" if context else ""
+    max_keys = max(keys, context)
+    whole_table = torch.nn.functional.pad(table, (0, (max_keys - keys) // _PAGE))
+    arguments = (q, weights, paged, whole_table, ids, counts, _TOPK)
     return Case(
-        name=f"{work}, {keys} keys, {heads} heads",
-        ours=lambda: indexer_topk(q, weights, paged, table, ids, counts, _TOPK, max_keys=keys),
+        name=f"{work}, {keys} keys{room}, {heads} heads",
+        ours=lambda: indexer_topk(*arguments, max_keys=max_keys),
         rivals={_RIVAL: rival},
         check=check,
         flops=int(counts[counts > _TOPK].sum()) * heads * _DIM,

@@ -6,9 +6,11 @@ from shared_ops.indexer.backends import QUANTIZE_E4M3, WRITE_INDEX_CACHE
 from shared_ops.indexer.layout import E4M3, check_cache
 from shared_ops.runtime.checks import INDEX_DTYPES, check_is_tensor, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 
+@replayed
 def quantize_e4m3(
     x: torch.Tensor, *, backend: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -20,11 +22,10 @@ def quantize_e4m3(
     check_is_tensor("x", x)
     check_tensor("x", x, (*("rows",) * (x.ndim - 1), "dim"), FLOAT_DTYPES)
     _check_has_columns("x", x)
-    rows = x if x.ndim == 3 else x.reshape(-1, 1, x.shape[-1])
-    values, scales = _quantize_rows(rows, None, backend)
-    return values.view(x.shape), scales.view(x.shape[:-1])
+    return _quantize_rows(x, None, backend)
 
 
+@replayed
 def quantize_index_queries(
     q: torch.Tensor, weights: torch.Tensor, *, backend: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,6 +36,7 @@ def quantize_index_queries(
     return _quantize_rows(q, weights, backend)
 
 
+@replayed
 def write_index_cache(
     k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *, backend: str | None = None
 ) -> None:
@@ -57,7 +59,7 @@ def _quantize_rows(
     x: torch.Tensor, weights: torch.Tensor | None, backend: str | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values = x.new_empty(x.shape, dtype=E4M3)
-    scales = x.new_empty(x.shape[:2], dtype=torch.float32)
+    scales = x.new_empty(x.shape[:-1], dtype=torch.float32)
     _quantize(x, weights, values, scales, backend)
     return values, scales
 
@@ -70,9 +72,10 @@ def _quantize(
     scales: torch.Tensor,
     backend: str | None,
 ) -> None:
-    run = QUANTIZE_E4M3.select(backend, x.device, x.dtype, dim=x.shape[2])
+    run = QUANTIZE_E4M3.select(backend, x.device, x.dtype, dim=x.shape[-1])
     if x.numel():
-        run(x, weights, values, scales)
+        rows = x if x.ndim == 3 else x.reshape(-1, 1, x.shape[-1])
+        run(rows, weights, values.view(rows.shape), scales.view(rows.shape[:2]))
 
 
 @opaque_op("write_index_cache", mutates=("cache",))

@@ -122,15 +122,14 @@ def _score(
         out.fill_(float("-inf"))
         return
     gpu, capacity = gpu_of(q.device), keys.capacity
-    launch, least_keys = _scorer(gpu, heads, dim, page_size)
-    to_fill_gpu = gpu.multiprocessors * tuning.PROGRAMS_PER_MULTIPROCESSOR // tokens
-    splits = max(1, min(to_fill_gpu, capacity // least_keys), capacity // tuning.KEYS_PER_PROGRAM)
+    launch = _scorer(gpu, heads, dim, page_size)
+    splits, min_tiles = tuning.score_splits(gpu, tokens, capacity)
     q, weights = dense_rows(q.view(torch.uint8)), dense_rows(weights)
     launch(
         (tokens, splits),
         *(q, weights, cache, table, request_ids, key_counts, out),
         *(tokens, table.shape[0], capacity, table.stride(0), pages, min_keys, out.stride(0)),
-        *(q.stride(0), q.stride(1), weights.stride(0), cache.stride(0)),
+        *(min_tiles, q.stride(0), q.stride(1), weights.stride(0), cache.stride(0)),
     )
 
 
@@ -178,23 +177,20 @@ def _selector(gpu: Gpu, padded_topk: int, page_size: int) -> tuple[Launcher, int
 
 
 @cache
-def _scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> tuple[Launcher, int]:
+def _scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
     padded_heads = max(16, next_power_of_2(heads))
     tiles = tuning.score_tiles(gpu, padded_heads)
-    launch = Launcher(
+    return Launcher(
         indexer_scores_kernel,
         HEADS=heads,
         DIM=dim,
         PAGE=page_size,
         NATIVE=gpu.converts_e4m3,
         BLOCK_H=padded_heads,
-        BLOCK_K=tiles.keys,
-        MIN_TILES=tiles.min_tiles,
+        BLOCK_K=tuning.KEYS_PER_TILE,
         GROUP=tiles.group,
-        num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-    return launch, tiles.keys * tiles.min_tiles
 
 
 @cache

@@ -7,10 +7,11 @@ from shared_ops.indexer.layout import E4M3, PagedKeys, check_cache
 from shared_ops.runtime.checks import (
     INDEX_DTYPES,
     INT32,
-    check_dense_rows,
     check_int,
+    check_output,
     check_tensor,
 )
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 # One token's scores must fit in the scratch memory, with room to spare.
@@ -64,6 +65,7 @@ def topk_positions(
     return out
 
 
+@replayed
 def indexer_topk(
     q: torch.Tensor,
     weights: torch.Tensor,
@@ -118,7 +120,7 @@ def _checked_output(out: torch.Tensor | None, rows: torch.Tensor, topk: int) -> 
     if out is None:
         return rows.new_empty((rows.shape[0], topk), dtype=torch.int32)
     check_tensor("out", out, (rows.shape[0], topk), INT32, rows.device)
-    check_dense_rows("out", out)
+    check_output("out", out)
     return out
 
 

@@ -6,16 +6,14 @@ from shared_ops.runtime.devices import Gpu
 
 # The scores of as many tokens as fit are held at a time.
 SCRATCH_BYTES = 384 << 20
+KEYS_PER_TILE = 64
 # A scoring program takes at most about this many keys, so that one long request is shared out.
-KEYS_PER_PROGRAM = 16384
-PROGRAMS_PER_MULTIPROCESSOR = 16
+KEYS_PER_PROGRAM = 8192
+PROGRAMS_PER_MULTIPROCESSOR = 6
 
 
 class ScoreTiles(NamedTuple):
     group: int  # neighbouring tokens that share a tile of keys
-    keys: int
-    min_tiles: int  # a program with fewer would spend its time loading queries
-    warps: int
     stages: int
 
 
@@ -26,7 +24,19 @@ class TopkTiles(NamedTuple):
 
 def score_tiles(gpu: Gpu, padded_heads: int) -> ScoreTiles:
     group = min(4, max(1, 128 // padded_heads))
-    return ScoreTiles(group, keys=64, min_tiles=2, warps=4, stages=4 if gpu.arch else 2)
+    return ScoreTiles(group, stages=3)
+
+
+def score_splits(gpu: Gpu, tokens: int, capacity: int) -> tuple[int, int]:
+    """How many programs a token gets, and the fewest tiles for which one is worth starting.
+
+    Under a CUDA graph `capacity` is far above the real lengths, and the second number keeps a large
+    batch from being cut into programs that spend their time loading queries.
+    """
+    min_tiles = min(32, max(2, tokens // 8))
+    to_fill_gpu = gpu.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR // tokens
+    worthwhile = capacity // (min_tiles * KEYS_PER_TILE)
+    return max(1, min(to_fill_gpu, worthwhile), capacity // KEYS_PER_PROGRAM), min_tiles
 
 
 def topk_tiles(gpu: Gpu, padded_topk: int) -> TopkTiles:

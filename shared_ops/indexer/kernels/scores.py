@@ -9,17 +9,21 @@ import triton.language as tl
 
 from shared_ops.indexer.kernels.pages import load_page, visible_keys
 from shared_ops.runtime.e4m3 import decode_e4m3
-from shared_ops.runtime.triton_helpers import INTERPRETED, dot
+from shared_ops.runtime.triton_helpers import dot
 
-_BY_CALL = ["tokens", "requests", "capacity", "table_stride", "pages", "min_keys", "out_stride"]
+_BY_CALL = [
+    "tokens", "requests", "capacity", "table_stride", "pages", "min_keys", "out_stride",
+    "min_tiles",
+]  # fmt: skip
 
 
 @triton.jit
-def _operand(e4m3_bytes, NATIVE: tl.constexpr):
-    if NATIVE and not INTERPRETED:
-        operand = e4m3_bytes.to(tl.float8e4nv, bitcast=True)
+def _load_operand(rows, dims, NATIVE: tl.constexpr):
+    """Loaded as e4m3 where the GPU has that type, a tile goes straight to the tensor cores."""
+    if NATIVE:
+        operand = tl.load(rows.to(tl.pointer_type(tl.float8e4nv)) + dims)
     else:
-        operand = decode_e4m3(e4m3_bytes, False).to(tl.float16)  # exact
+        operand = decode_e4m3(tl.load(rows + dims), False)
     return operand
 
 
@@ -53,22 +57,22 @@ def _tile_scales(
 @triton.jit
 def _score_span(
     q, weights, cache, table_row, out, count, split, splits,
-    q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride,
+    q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride, min_tiles,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, MIN_TILES: tl.constexpr, TOKENS: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     """One of `splits` spans of a request's keys, against TOKENS tokens. `count` is [TOKENS]."""
     longest = tl.max(count)
-    span = tl.maximum(tl.cdiv(tl.cdiv(longest, BLOCK_K), splits), MIN_TILES) * BLOCK_K
+    span = tl.maximum(tl.cdiv(tl.cdiv(longest, BLOCK_K), splits), min_tiles) * BLOCK_K
     first = split * span
     end = tl.minimum(first + span, longest)
     if first < end:
         columns = tl.arange(0, TOKENS * BLOCK_H)
         token, head = columns // BLOCK_H, columns % BLOCK_H
         dims = tl.arange(0, DIM)
-        q_rows = q + token * q_stride + head * q_head_stride
-        queries = tl.load(q_rows[None, :] + dims[:, None], (head < HEADS)[None, :], 0)
-        queries = _operand(queries, NATIVE)  # [DIM, TOKENS · BLOCK_H]
+        # Columns past the last head repeat it, with no weight.
+        q_rows = q + token * q_stride + tl.minimum(head, HEADS - 1) * q_head_stride
+        queries = _load_operand(q_rows[None, :], dims[:, None], NATIVE)  # [DIM, TOKENS · BLOCK_H]
         weight = tl.load(weights + token * weights_stride + head, head < HEADS, 0.0)
         out_rows = out + tl.arange(0, TOKENS) * out_stride
         # Pages and scales are fetched a tile ahead by hand. Left to Triton, the lookup would take
@@ -78,11 +82,11 @@ def _score_span(
         for start in range(first, end, BLOCK_K):
             next_page = _tile_pages(table_row, start + BLOCK_K, end, PAGE, BLOCK_K)
             base, in_page, present = _locate(cache, page, start, page_stride, pages, PAGE, BLOCK_K)
-            keys = tl.load((base + in_page * DIM)[:, None] + dims[None, :])  # [BLOCK_K, DIM]
+            keys = _load_operand((base + in_page * DIM)[:, None], dims[None, :], NATIVE)
             next_scale = _tile_scales(
                 cache, next_page, start + BLOCK_K, page_stride, pages, DIM, PAGE, BLOCK_K
             )
-            logits = dot(_operand(keys, NATIVE), queries)
+            logits = dot(keys, queries)  # [BLOCK_K, TOKENS · BLOCK_H]
             terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * weight[None, :]
             scores = tl.sum(tl.reshape(terms, (BLOCK_K, TOKENS, BLOCK_H)), 2) * scale[:, None]
             present = tl.broadcast_to(present, (BLOCK_K,))
@@ -99,10 +103,10 @@ def _score_span(
 )
 def indexer_scores_kernel(
     q, weights, cache, table, request_ids, key_counts, out,
-    tokens, requests, capacity, table_stride, pages, min_keys, out_stride,
+    tokens, requests, capacity, table_stride, pages, min_keys, out_stride, min_tiles,
     q_stride, q_head_stride, weights_stride, page_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, MIN_TILES: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """Grid (tokens, splits). Tokens that see fewer than `min_keys` keys are left unscored.
 
@@ -128,13 +132,13 @@ def indexer_scores_kernel(
         _score_span(
             q, weights, cache, table_row, out, counts,
             tl.program_id(1) * GROUP + token % GROUP, tl.num_programs(1) * GROUP,
-            q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride,
-            HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, MIN_TILES, GROUP,
+            q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride, min_tiles,
+            HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, GROUP,
         )  # fmt: skip
     else:
         _score_span(
             q, weights, cache, table_row, out, tl.sum(tl.where(is_mine, counts, 0), keep_dims=True),
             tl.program_id(1), tl.num_programs(1),
-            q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride,
-            HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, MIN_TILES, 1,
+            q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride, min_tiles,
+            HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, 1,
         )  # fmt: skip

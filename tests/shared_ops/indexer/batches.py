@@ -11,6 +11,10 @@ from tests.support.tensors import Guarded
 
 E4M3 = torch.float8_e4m3fn
 each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
+# Triton's interpreter takes a tenth of a second for each row of a top-k.
+each_backend_slowly = pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("triton", marks=pytest.mark.slow)]
+)
 
 
 class Batch(NamedTuple):

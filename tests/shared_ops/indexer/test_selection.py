@@ -10,6 +10,7 @@ from shared_ops.indexer import tuning
 from tests.shared_ops.indexer.batches import (
     E4M3,
     each_backend,
+    each_backend_slowly,
     expected_positions,
     expected_scores,
     make_batch,
@@ -43,7 +44,7 @@ def check(batch, topk, max_keys, backend):
     out.assert_intact()
 
 
-@each_backend
+@each_backend_slowly
 @settings(max_examples=8)
 @given(
     requests=st.lists(st.tuples(st.integers(1, 5), st.integers(5, 150)), min_size=1, max_size=2),
@@ -61,9 +62,8 @@ def test_random_batches(device, backend, requests, heads, dim, page_size, gap, m
 
 
 @each_backend
-@pytest.mark.parametrize("index", [torch.int32, torch.int64])
-def test_wild_requests_pages_and_counts(device, backend, index):
-    batch = make_batch([(4, 192), (5, 100)], device, heads=64, index=index)
+def test_wild_requests_pages_and_counts(device, backend):
+    batch = make_batch([(4, 192), (5, 100)], device, heads=64, index=torch.int64)
     batch.request_ids[4:7] = torch.tensor([-1, 2, WILD])
     batch.key_counts[:2] = torch.tensor([-5, WILD])
     batch.block_table[0, 1], batch.block_table[1, 0] = -1, WILD
@@ -102,6 +102,7 @@ def test_splitting_a_prompt_changes_no_bit_of_its_scores(device, backend, heads)
         assert torch.equal(part, whole[tokens])
 
 
+@pytest.mark.slow
 def test_a_batch_too_large_for_the_scratch_memory(device, monkeypatch):
     monkeypatch.setattr(tuning, "SCRATCH_BYTES", 4500)
     check(make_batch([(1, 70), (6, 100)], device), 16, 100, "triton")

@@ -14,16 +14,29 @@ from tests.shared_ops.indexer.batches import make_batch
 from tests.support.tensors import capture_graph, no_host_sync, relative_error
 
 
-@pytest.mark.slow
-def test_a_whole_layer_traces_without_a_graph_break(device):
-    def layer(q, k, slots, batch):
-        write_index_cache(k, batch.cache, slots)
-        queries = quantize_index_queries(q, batch.weights)
-        return indexer_topk(*queries, *batch[2:], 8, max_keys=64, as_slots=True)
+def layer(q, k, slots, batch, backend=None):
+    write_index_cache(k, batch.cache, slots, backend=backend)
+    queries = quantize_index_queries(q, batch.weights, backend=backend)
+    return indexer_topk(*queries, *batch[2:], 8, max_keys=64, as_slots=True, backend=backend)
 
+
+def layer_inputs(device):
     batch = make_batch([(5, 40)], device)
     q, k = torch.randn(5, 4, 128, device=device), torch.randn(5, 128, device=device) * 9
-    slots = torch.tensor(batch.slots(4)[-5:], device=device)
+    return q, k, torch.tensor(batch.slots(4)[-5:], device=device), batch
+
+
+@pytest.mark.gpu
+def test_each_of_a_models_layers_uses_its_own_tensors(device):
+    for q, k, slots, batch in [layer_inputs(device) for _ in range(4)]:
+        copy = batch._replace(cache=batch.cache.clone())
+        assert torch.equal(layer(q, k, slots, batch), layer(q, k, slots, copy, "reference"))
+        assert torch.equal(copy.cache, batch.cache)
+
+
+@pytest.mark.slow
+def test_a_whole_layer_traces_without_a_graph_break(device):
+    q, k, slots, batch = layer_inputs(device)
     copy = batch._replace(cache=batch.cache.clone())
     traced = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     assert torch.equal(traced(q, k, slots, copy), layer(q, k, slots, batch))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shared_ops import topk_positions
-from tests.shared_ops.indexer.batches import each_backend, expected_positions
+from tests.shared_ops.indexer.batches import each_backend, each_backend_slowly, expected_positions
 from tests.support.tensors import Guarded
 
 ODD_VALUES = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-45, -1e-45, 3.4e38, 1.0])
@@ -45,21 +45,21 @@ def test_any_scores(device, backend, kind, width, count, topk, seed):
     check(DISTRIBUTIONS[kind](2 * width)[None, ::2], [count], topk, device, backend)
 
 
-@each_backend
+@each_backend_slowly
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
 def test_each_kind_of_scores_over_several_tiles(device, backend, kind):
     width = 70_001 if device.type == "cuda" else 8400
     check(DISTRIBUTIONS[kind](width)[None], [width], 512, device, backend)
 
 
-@each_backend
+@each_backend_slowly
 @pytest.mark.parametrize("topk", [2048, 2051, 2176])
 def test_the_top_k_of_real_models(device, backend, topk):
     counts = [0, topk - 1, topk, topk + 1, 8192, 8193, 32768, 32769]
     check(torch.randn(len(counts), 32769), counts, topk, device, backend)
 
 
-@each_backend
+@each_backend_slowly
 def test_short_rows_beside_one_that_takes_three_rounds(device, backend):
     width = 600_000 if device.type == "cuda" else 40_000
     check(torch.randn(3, width), [3000, width, width // 4], 2048, device, backend)
