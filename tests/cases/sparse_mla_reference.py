@@ -16,7 +16,7 @@ from tests.support import logprobs
 
 NEW_TOKENS = 8
 PROMPT_LENGTHS = (150, 70, 28)  # two full pages; past top-k; passing it while decoding
-FLOAT32_NOISE = 4e-6  # between two implementations' indexer queries and keys, of size 1
+FLOAT32_NOISE = 2e-6  # between two implementations' indexer queries and keys, of size 1
 _FP8_PRODUCTS = (
     "q_a_proj",
     "q_b_proj",

@@ -1,5 +1,6 @@
 """Imported once by the process that test engines are forked from. Loads no general plugin."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -8,5 +9,14 @@ os.environ.pop("TRITON_INTERPRET", None)
 os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
 sys.dont_write_bytecode = False
 
-for module in ("vllm.entrypoints.llm", "vllm_plugin.cpu.worker", "tests.vllm_plugin.harness"):
+for module in (
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.cli_args",
+    "vllm_plugin.cpu.worker",
+    "tests.vllm_plugin.harness",
+):
     import_module(module)
+
+# vLLM inspects each new architecture in a fresh interpreter, only to keep CUDA uninitialised.
+import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
+gc.freeze()  # vLLM collects several times as it starts

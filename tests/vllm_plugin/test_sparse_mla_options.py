@@ -57,7 +57,7 @@ def test_another_architecture_is_refused():
 
 def test_sharing_that_vllm_would_not_see_is_refused_and_the_advice_works():
     sharing = {"index_topk_pattern": None, "indexer_types": ["full", "shared"] * 2}
-    with pytest.raises(ValueError, match='{"index_topk_pattern": "FSFS"}'):
+    with pytest.raises(ValueError, match='"index_topk_pattern": "FSFS"'):
         engine_config(attention_backend=BACKEND, hf_overrides=sharing)
     engine_config(attention_backend=BACKEND, hf_overrides=sharing | {"index_topk_pattern": "FSFS"})
 

@@ -32,6 +32,8 @@ class IndexKeyCache(DeepseekV32IndexerCache):
 class Indexer(nn.Module):
     """Takes the arguments of vLLM's `Indexer`, whose kernels need DeepGEMM and sm89 or newer."""
 
+    wk_weights_proj: nn.Module  # `wk` and `weights_proj` of the checkpoint, as one product
+
     def __init__(
         self,
         vllm_config: VllmConfig,

@@ -1,0 +1,26 @@
+"""`python -m demo`. Its other scenes repeat what the Jet-Nemotron and encoder tests serve."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.loopback import child_environment
+from tests.vllm_plugin.harness import FORK
+
+pytestmark = pytest.mark.slow
+
+
+def test_it_chats_and_serves_sparse_mla():
+    result = subprocess.run(
+        [sys.executable, "-m", "demo", "chat", "sparse_mla"],
+        cwd=Path(__file__).parents[2],
+        env=child_environment(OMP_NUM_THREADS="1", **FORK),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Paris" in result.stdout
+    assert "sparse_mla_attention (" in result.stdout
+    assert result.stdout.count("cleanly") == 2
