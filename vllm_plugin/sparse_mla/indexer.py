@@ -79,14 +79,17 @@ class Indexer(nn.Module):
         q = self.wq_b(q_latent)[0].view(-1, self.n_head, self.head_dim)
         k, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], -1)
         k = self.k_norm(k)[:, None]
-        parts = q[..., : self.rope_dim], k[..., : self.rope_dim]
-        for part, rotated in zip(parts, rotary_emb(positions, *parts), strict=True):
-            part.copy_(rotated.reshape(part.shape))  # free where vLLM has rotated in place
+        q_rope, k_rope = rotary_emb(positions, q[..., : self.rope_dim], k[..., : self.rope_dim])
+        q, k = self._with_rope(q, q_rope), self._with_rope(k, k_rope)
         # The model also scales the weights by positive constants, which changes no selection.
         q, weights = quantize_index_queries(q, weights)
         _select_keys(
             q, weights, k[:, 0], self.topk_indices_buffer, self.k_cache.prefix, self.max_model_len
         )
+
+    def _with_rope(self, x: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
+        """A new tensor, because `rope` may or may not be a view of `x`."""
+        return torch.cat([rope.reshape(-1, x.shape[1], self.rope_dim), x[..., self.rope_dim :]], -1)
 
 
 @opaque_op(names.INDEXER_OP, mutates=("selection",))
