@@ -21,12 +21,12 @@ from tests.cases.jet_nemotron import config_dict
 from tests.sglang_plugin.harness import SglangServer
 from tests.support.logprobs import random_prompts
 
-REQUESTS, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 32, 4096, 128, 2
+REQUESTS, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 32, 4096, 96, 2
 CONTENDERS = {"twinhull": "on", "SGLang's own": "off"}
 FLAGS = (
     *("--attention-backend", "triton", "--skip-tokenizer-init", "--stream-interval", DECODE_STEPS),
     *("--max-running-requests", REQUESTS, "--cuda-graph-bs-decode", REQUESTS),
-    *("--max-total-tokens", 2 * REQUESTS * PROMPT_TOKENS, "--max-mamba-cache-size", 4 * REQUESTS),
+    *("--max-total-tokens", 48 * PROMPT_TOKENS, "--max-mamba-cache-size", 3 * REQUESTS),
     *("--chunked-prefill-size", 8192),
 )
 CONFIG = config_dict("2B")

@@ -11,7 +11,7 @@ from tests.support.server import Server
 _MODELS_IN_USE = {"deepseek_v2", "glm4_moe", "llama", "qwen2_5_vl", "jet_nemotron"}
 _SMALL_GPU_POOLS = (
     *("--max-total-tokens", 16384, "--max-mamba-cache-size", 48, "--max-running-requests", 16),
-    *("--mem-fraction-static", 0.9),
+    *("--mem-fraction-static", 0.99, "--cuda-graph-bs-decode", 8),
 )
 
 

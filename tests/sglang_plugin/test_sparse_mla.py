@@ -54,9 +54,7 @@ def test_one_rank_matches_transformers_and_holds_under_load():
     with SglangServer(checkpoint(family), *FLAGS, *FLOAT32, "--max-total-tokens", 512) as server:
         for answer in answers(server, family):
             reference.assert_matches(family, answer)
-        # Any other prompt may hold a near-tie, which the batch's rounding could decide.
-        jobs = [(p, n) for p in reference.prompts(family) for n in (1, reference.NEW_TOKENS)]
-        run_load(server, jobs)
+        run_load(server, reference.jobs(family))
 
 
 def test_fp8_cache_is_as_close_as_its_rounding_allows():

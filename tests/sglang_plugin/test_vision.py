@@ -33,7 +33,8 @@ def test_two_ranks_match_transformers(folder):
 
 @pytest.mark.gpu
 def test_on_triton_within_twice_transformers_own_float16_error(folder):
-    with SglangServer(folder, *FLAGS, "--dtype", "float16", gpu=True) as server:
+    flags = (*FLAGS, "--dtype", "float16", "--cuda-graph-backend-decode", "disabled")
+    with SglangServer(folder, *flags, gpu=True) as server:
         for answer in answers(server, folder):
             print("error:", pictures.check(folder, answer, torch.float16))
         assert server.usage()
