@@ -1,6 +1,7 @@
 """Jet-Nemotron 2B with random weights through vLLM: `python -m benchmarks.jet_serving`.
 
-The engine runs with its defaults. One request of 64K tokens gives the prefill rate and the latency
+The engine runs with its defaults, but captures only the two CUDA graphs in use.
+ One request of 64K tokens gives the prefill rate and the latency
 at batch 1. The requests of the large batch skip their prefill: each gets 64K tokens' worth of its
 own cache blocks, filled with random values, and then decodes as any request does.
 """
@@ -47,6 +48,7 @@ def start_engine(folder: Path) -> Any:
         kv_cache_memory_bytes=CACHE_BYTES,
         gpu_memory_utilization=0.1,  # only checked against free memory: the cache's size is given
         kv_transfer_config=connector,
+        compilation_config={"cudagraph_capture_sizes": [1, BATCH]},
     ).llm_engine
 
 
@@ -91,7 +93,7 @@ def main(when_ready: Callable[[], None] = lambda: None) -> None:
         from benchmarks.jet_connector import FILLED
 
         decode(engine, "warm-up", [warm_up])
-        if read_usage(folder) != {("jet_core", "triton")}:
+        if not read_usage(folder) & {("jet_core", "triton"), ("jet_core", "hopper")}:
             raise AssertionError(f"the Triton kernels did not serve: {read_usage(folder)}")
         when_ready()
         print(f"{torch.cuda.get_device_name()}, Jet-Nemotron 2B, {CONTEXT} tokens of context")

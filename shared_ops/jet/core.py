@@ -87,6 +87,7 @@ def _jet_core(
         projected.device,
         projected.dtype,
         key_dim=key_dim,
+        value_dim=value_dim,
         conv_size=conv_state.shape[2] + 1,
     )
     weights = JetWeights(taps_weight, taps_bias, a_log, dt_bias, norm_weight, float(norm_eps))

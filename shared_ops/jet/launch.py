@@ -1,6 +1,6 @@
-"""The Jet operators' `triton` backend: which kernels run, on what grid."""
+"""The Jet operators' `triton` and `hopper` backends: which kernels run, on what grid."""
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -122,15 +122,21 @@ class _Chunker(NamedTuple):
 
 
 @cache
-def _chunker(device: torch.device, dtype: torch.dtype, state: _Pool) -> _Chunker:
+def _chunker(device: torch.device, dtype: torch.dtype, state: _Pool, hopper: bool) -> _Chunker:
     heads, value_dim, key_dim = state.shape
-    chunking = tuning.chunks(dtype, key_dim)
-    tiles = tuning.scan(gpu_of(device), dtype, key_dim, value_dim)
+    gpu = gpu_of(device)
+    chunking = tuning.chunks(gpu, dtype, key_dim, hopper)
+    if hopper:  # these import Gluon
+        from shared_ops.jet.kernels.hopper_prepare import hopper_prepare_chunks as prepare
+        from shared_ops.jet.kernels.hopper_scan import hopper_scan_chunks as scan
+
+        options, tiles = tuning.HOPPER_PREPARE, tuning.HOPPER_SCAN
+    else:
+        prepare, scan = prepare_chunks, scan_chunks
+        options, tiles = {}, tuning.scan(gpu, dtype, chunking, value_dim)
     return _Chunker(
-        Launcher(
-            prepare_chunks, HEADS=heads, K=key_dim, **chunking, **tuning.prepare(gpu_of(device))
-        ),
-        Launcher(scan_chunks, **_state_constants(state), **chunking, **tiles),
+        Launcher(prepare, HEADS=heads, K=key_dim, **chunking, **options),
+        Launcher(scan, **_state_constants(state), **chunking, **tiles),
         chunking["CHUNK"],
         tuning.scratch_width(chunking),
         _blocks(value_dim, tiles["BLOCK_V"]),
@@ -145,9 +151,12 @@ def _run_chunks(
     state: torch.Tensor,
     batch: _Batch,
     out: torch.Tensor,
+    hopper: bool,
 ) -> None:
     """`gating` is g and beta, then A_log and dt_bias if q, k, g and beta are raw projections."""
-    chunker = _chunker(q.device, q.dtype, _pool(state))
+    chunker = _chunker(q.device, q.dtype, _pool(state), hopper)
+    if hopper and (v.data_ptr() | v.stride(0) | v.stride(1)) % 16:  # it copies 16 bytes at a time
+        v = v.clone(memory_format=torch.contiguous_format)
     heads, prefills = state.shape[1], batch.sequences - batch.decodes
     chunks = batch.tokens // chunker.chunk + prefills
     scratch = q.new_empty(batch.tokens * heads * chunker.scratch_width)
@@ -182,6 +191,7 @@ def gated_delta_rule(
     batch: SequenceBatch,
     out: torch.Tensor,
     raw_gates: tuple[torch.Tensor, torch.Tensor] | tuple[None, None] = (None, None),
+    hopper: bool = False,
 ) -> None:
     """With A_log and dt_bias as `raw_gates`, q, k, g and beta are a layer's raw projections."""
     q, k, v, g, beta = map(dense_rows, (q, k, v, g, beta))
@@ -193,7 +203,7 @@ def gated_delta_rule(
         out.stride(0), state.stride(0),
     )  # fmt: skip
     if not plan.decoding:
-        _run_chunks(q, k, v, (g, beta, *raw_gates), state, plan, out)
+        _run_chunks(q, k, v, (g, beta, *raw_gates), state, plan, out, hopper)
 
 
 @cache
@@ -284,6 +294,7 @@ def jet_core(
     state: torch.Tensor,
     batch: SequenceBatch,
     out: torch.Tensor,
+    hopper: bool = False,
 ) -> None:
     projected, plan = dense_rows(projected), _batch(batch, projected.shape[0])
     if plan.decoding and 0 < plan.tokens <= plan.sequences + _SPARE_DECODE_ROWS:
@@ -294,5 +305,9 @@ def jet_core(
     # From here on, each kernel rewrites `out` in place.
     q, k, v, gate = (x.unflatten(1, (state.shape[1], -1)) for x in (q, k, out, gate))
     raw_gates = weights.a_log.contiguous(), weights.dt_bias.contiguous()
-    gated_delta_rule(q, k, v, decay, beta, state, batch, v, raw_gates)
+    gated_delta_rule(q, k, v, decay, beta, state, batch, v, raw_gates, hopper)
     gated_rms_norm(v, gate, weights.norm_weight, weights.norm_eps, v)
+
+
+hopper_gated_delta_rule = partial(gated_delta_rule, hopper=True)
+hopper_jet_core = partial(jet_core, hopper=True)

@@ -61,7 +61,9 @@ def _gated_delta_rule(
     out: torch.Tensor,
     backend: str | None,
 ) -> None:
-    run = GATED_DELTA_RULE.select(backend, q.device, q.dtype, key_dim=q.shape[2])
+    run = GATED_DELTA_RULE.select(
+        backend, q.device, q.dtype, key_dim=q.shape[2], value_dim=v.shape[2]
+    )
     run(q, k, v, g, beta, state, SequenceBatch(cu_seqlens, state_slots, has_state), out)
 
 

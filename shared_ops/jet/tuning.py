@@ -8,6 +8,8 @@ from shared_ops.runtime.devices import Gpu
 
 Tuning = dict[str, Any]
 
+HOPPER_PREPARE: Tuning = {"num_warps": 4, "maxnreg": 128}
+HOPPER_SCAN: Tuning = {"BLOCK_V": 64, "num_warps": 4}
 _MIN_TILE = 16  # of a tensor-core product
 
 
@@ -80,10 +82,13 @@ def step(gpu: Gpu, key_dim: int, value_dim: int) -> Tuning:
     }
 
 
-def chunks(dtype: torch.dtype, key_dim: int) -> Tuning:
+def chunks(gpu: Gpu, dtype: torch.dtype, key_dim: int, hopper: bool) -> Tuning:
     """What `prepare_chunks` and `scan_chunks` must agree on."""
     block_k = _tile(key_dim, key_dim * 2)
     split = block_k >= 4 * _MIN_TILE and key_dim <= block_k * 3 // 4
+    if gpu.arch == 90 and not hopper and dtype != torch.float32:
+        # ptxas miscompiles wgmma when Triton reuses one address for tiles of two swizzle widths.
+        block_k, split = max(block_k, 64), False
     longest = 32 if dtype == torch.float32 else 64
     return {
         "BLOCK_K": block_k // 2 if split else block_k,
@@ -97,13 +102,9 @@ def scratch_width(chunking: Tuning) -> int:
     return (chunking["KEY_TILES"] + 1) * chunking["BLOCK_K"] + 2 * chunking["CHUNK"]
 
 
-def prepare(gpu: Gpu) -> Tuning:
-    return {"num_warps": 4, **(_three_to_a_multiprocessor(gpu) if gpu.arch == 90 else {})}
-
-
-def scan(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Tuning:
-    chunking = chunks(dtype, key_dim)
-    block_v = _tile(value_dim, _tile(16384 // (power_of_two(key_dim) * dtype.itemsize), 64))
+def scan(gpu: Gpu, dtype: torch.dtype, chunking: Tuning, value_dim: int) -> Tuning:
+    padded_keys = chunking["BLOCK_K"] * chunking["KEY_TILES"]
+    block_v = _tile(value_dim, _tile(16384 // (padded_keys * dtype.itemsize), 64))
     stage = chunking["CHUNK"] * (scratch_width(chunking) + block_v) * dtype.itemsize
     return {
         "BLOCK_V": block_v,

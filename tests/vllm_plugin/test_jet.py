@@ -68,7 +68,7 @@ class TestWithDefaults:
         """The released configs name remote code, which must not be needed."""
         folder = tmp_path_factory.mktemp("jet")
         jet.write_variant(folder, jet.tiny_tensors(), auto_map=jet.config_dict("2B")["auto_map"])
-        with Engine(folder) as engine:
+        with Engine(folder, max_num_seqs=8) as engine:
             yield engine
 
     def test_alone(self, engine):
@@ -108,7 +108,7 @@ def test_in_chunks_of_7_through_two_reused_slots():
 
 def test_in_chunks_of_64_under_preemption():
     options = {"max_num_batched_tokens": 64, "max_model_len": 384, "block_size": 128}
-    with Engine(jet.TINY, num_gpu_blocks_override=22, **options) as engine:
+    with Engine(jet.TINY, num_gpu_blocks_override=22, max_num_seqs=8, **options) as engine:
         check(engine)
         # The first request outgrows its blocks while decoding, and evicts the latest arrivals.
         for prompts in (jet.PROMPTS[:5], jet.PROMPTS[::-1]):

@@ -24,12 +24,4 @@ def register_config_check(architecture: str, check: Callable[[Any], None]) -> No
     MODELS_CONFIG_MAP[architecture] = Check
 
 
-def split_graphs_at(op: str) -> None:
-    """Keep an op that reads the batch's metadata out of piecewise CUDA graphs."""
-    from vllm.config import CompilationConfig
-
-    if op not in CompilationConfig._attention_ops:
-        CompilationConfig._attention_ops.append(op)
-
-
 PATCHES: list[Patch] = []

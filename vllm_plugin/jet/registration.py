@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_plugin.compat import jet as compat
+from vllm_plugin.compat.graphs import split_graphs_at
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -33,4 +34,4 @@ def _configure(config: "VllmConfig") -> None:
     if refused := [option for option, is_requested in requested.items() if is_requested]:
         raise ValueError(f"twinhull's Jet-Nemotron does not support {', '.join(refused)}")
     config.model_config.hf_config.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
-    compat.split_graphs_at(f"twinhull::{LAYER_OP}")
+    split_graphs_at(f"twinhull::{LAYER_OP}")

@@ -30,19 +30,44 @@ _STRONGEST_DECAY = tl.constexpr(-30.0)
 
 
 @triton.jit
-def _locate(index, cu_seqlens, num_decodes, sequences, CHUNK: tl.constexpr):
-    """The sequence of chunk `index`, and the chunk's number within it.
+def first_chunk(start, sequence, num_decodes, CHUNK: tl.constexpr):
+    """Where a sequence's chunks are numbered from. This leaves gaps, but needs no table."""
+    return (start // CHUNK + sequence - num_decodes).to(tl.int32)
 
-    Sequence s numbers its chunks from cu_seqlens[s] // CHUNK + s − num_decodes. That leaves gaps,
-    but needs no table and no length on the host.
-    """
+
+@triton.jit
+def chunk_place(
+    cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes,
+    HEADS: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """This program's head, first token and tokens left in its sequence: none if it has no work."""
+    index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     low, span = num_decodes, sequences - num_decodes
     while span > 1:
         half = span // 2
-        first = tl.load(cu_seqlens + low + half) // CHUNK + low + half - num_decodes
+        first = first_chunk(tl.load(cu_seqlens + low + half), low + half, num_decodes, CHUNK)
         low = tl.where(first <= index, low + half, low)
         span -= half
-    return low, index - (tl.load(cu_seqlens + low) // CHUNK + low - num_decodes).to(tl.int32)
+    start, end, slot, _ = load_sequence(cu_seqlens, state_slots, has_state, low, sequences, tokens)
+    token = start + (index - first_chunk(start, low, num_decodes, CHUNK)) * CHUNK
+    wanted = (slot >= 0) & (end - start > 1) & (token >= start)
+    return head.to(tl.int64), token.to(tl.int64), tl.where(wanted, end - token, 0)
+
+
+@triton.jit
+def decay_exponent(log_decay, present):
+    """To base 2."""
+    log_decay = tl.where(log_decay < _STRONGEST_DECAY, _STRONGEST_DECAY, log_decay)
+    return tl.where(present, log_decay * LOG2_E, 0.0)
+
+
+@triton.jit
+def scan_place(num_decodes, HEADS: tl.constexpr, V: tl.constexpr, BLOCK_V: tl.constexpr):
+    """This program's sequence, head and first row of the state."""
+    blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    program = tl.program_id(0)
+    head, first_row = program // blocks % HEADS, program % blocks * BLOCK_V
+    return num_decodes + program // (blocks * HEADS), head.to(tl.int64), first_row.to(tl.int64)
 
 
 @triton.jit
@@ -72,11 +97,11 @@ def _invert(lower, CHUNK: tl.constexpr):
     t = tl.arange(0, CHUNK)
     apart = t[:, None] ^ t  # below `size` within a diagonal block of that size
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower.to(tl.float32), 0.0))
+    inverse = inverse.to(lower.dtype)
     for level in tl.static_range(1, 6):
         if 1 << level < CHUNK:
-            blocks = inverse.to(lower.dtype)
-            coupling = tl.where(apart >> level == 1, -dot(blocks, lower), 0.0)
-            inverse = dot(coupling.to(lower.dtype), blocks, inverse)
+            coupling = tl.where(apart >> level == 1, -dot(inverse, lower), 0.0)
+            inverse += dot(coupling.to(lower.dtype), inverse).to(lower.dtype)
     return inverse
 
 
@@ -89,12 +114,10 @@ def prepare_chunks(
     CHUNK: tl.constexpr,
 ):  # fmt: skip
     """With `a_log`, the inputs are a Jet layer's raw projections, and are activated here."""
-    index, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
-    sequence, chunk = _locate(index, cu_seqlens, num_decodes, sequences, CHUNK)
-    start, end, slot, _ = load_sequence(
-        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
+    head, first, count = chunk_place(
+        cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes, HEADS, CHUNK
     )
-    if (slot < 0) | (end - start < 2) | (chunk < 0) | (start + chunk * CHUNK >= end):
+    if count <= 0:
         return
     dtype: tl.constexpr = scratch.dtype.element_ty
     # The inverse's entries are at most about 1, so float16's extra precision comes free.
@@ -102,8 +125,7 @@ def prepare_chunks(
     raw: tl.constexpr = a_log is not None
     keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
     t = tl.arange(0, CHUNK)
-    token = (start + chunk * CHUNK + t).to(tl.int64)
-    present = token < end
+    token, present = first + t, t < count
 
     log_decay = tl.load(g + token * g_stride + head, mask=present, other=0.0).to(tl.float32)
     strength = tl.load(beta + token * beta_stride + head, mask=present, other=0.0).to(tl.float32)
@@ -115,11 +137,10 @@ def prepare_chunks(
     )
     if raw:
         log_decay, strength = gates(log_decay, strength, a_log + head, dt_bias + head)
-    log_decay = tl.where(log_decay < _STRONGEST_DECAY, _STRONGEST_DECAY, log_decay)
-    log_decay = tl.where(present, log_decay * LOG2_E, 0.0)
-    running = tl.cumsum(log_decay, 0)
+    exponent = decay_exponent(log_decay, present)
+    running = tl.cumsum(exponent, 0)
     gamma = tl.exp2(running)
-    tl.store(decays + (index.to(tl.int64) * HEADS + head) * CHUNK + t, gamma)
+    tl.store(decays + tl.program_id(0).to(tl.int64) * CHUNK + t, gamma)
 
     rows = scratch + (token[:, None] * HEADS + head) * (2 * keys_width + 2 * CHUNK)
     key_products = tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -136,8 +157,8 @@ def prepare_chunks(
     scores = (between * query_products).to(solving)
     lower = tl.where(t[:, None] > t, strength[:, None] * between * key_products, 0.0)
     inverse = _invert(lower.to(solving), CHUNK)
-    reads = dot(scores, inverse.to(solving)) * strength
-    writes = tl.exp2(tl.sum(log_decay) - running)[:, None] * inverse * strength
+    reads = dot(scores, inverse) * strength
+    writes = tl.exp2(tl.sum(exponent) - running)[:, None] * inverse.to(tl.float32) * strength
     tl.store(rows + 2 * keys_width + t, narrow(reads, dtype), mask=present[:, None])
     tl.store(rows + 2 * keys_width + CHUNK + t, narrow(writes, dtype), mask=present[:, None])
 
@@ -151,10 +172,7 @@ def scan_chunks(
     CHUNK: tl.constexpr, V: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """Tiles are [values, tokens], so the state and R feed the tensor cores from registers."""
-    blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
-    program = tl.program_id(0)
-    sequence = num_decodes + program // (blocks * HEADS)
-    head = (program // blocks % HEADS).to(tl.int64)
+    sequence, head, first_row = scan_place(num_decodes, HEADS, V, BLOCK_V)
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, sequence, sequences, tokens
     )
@@ -164,15 +182,15 @@ def scan_chunks(
     keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
     width: tl.constexpr = 2 * keys_width + 2 * CHUNK
     t = tl.arange(0, CHUNK)
-    value = (program % blocks * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
-    state += slot * slot_stride + head * HEAD_STRIDE + value.to(tl.int64) * ROW_STRIDE
+    value = (first_row + tl.arange(0, BLOCK_V))[:, None]
+    state += slot * slot_stride + head * HEAD_STRIDE + value * ROW_STRIDE
     tiles = ()
     for i in tl.static_range(KEY_TILES):
         column = _key_columns(i, BLOCK_K)
         wanted = resumes & (value < V) & (column < K)
         tiles += (tl.load(state + column, mask=wanted, other=0.0).to(tl.float32),)
 
-    decays += ((start // CHUNK + sequence - num_decodes).to(tl.int64) * HEADS + head) * CHUNK
+    decays += (first_chunk(start, sequence, num_decodes, CHUNK).to(tl.int64) * HEADS + head) * CHUNK
     scratch += (start.to(tl.int64) * HEADS + head) * width
     v += start.to(tl.int64) * v_stride + head * v_head_stride
     out += start.to(tl.int64) * out_stride + head * V

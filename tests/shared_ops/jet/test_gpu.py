@@ -9,6 +9,7 @@ from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core, DeltaRule
 from tests.support.tensors import capture_graph, no_host_sync, relative_error
 
 pytestmark = pytest.mark.gpu
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 each_model = pytest.mark.parametrize("sizes", [JET_2B, JET_4B], ids=["2B", "4B"])
 
 
@@ -74,3 +75,30 @@ def test_agreement_with_fla_over_16k_tokens(sizes, device):
     )
     print("from fla (outputs, last outputs, state):", errors)
     assert max(errors) < 1e-2
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs an sm90 GPU")
+@pytest.mark.parametrize(
+    ("kind", "key_dim", "value_dim", "dtype", "state_dtype", "gap"),
+    [
+        (DeltaRule, 64, 64, torch.float16, torch.float32, 0),
+        (DeltaRule, 72, 128, torch.bfloat16, torch.bfloat16, 3),
+        (DeltaRule, 112, 64, torch.bfloat16, torch.float16, 16),
+        (Core, 96, 192, torch.float16, torch.float32, 5),
+    ],
+    ids=str,
+)
+def test_the_hopper_scan(kind, key_dim, value_dim, dtype, state_dtype, gap, device):
+    """Lengths on both sides of a chunk, and of the ring of four."""
+    problem = kind(
+        lengths=[2, 64, 65, 1, 0, 256, 257, 90, 600],
+        slots=[0, 1, 2, 3, 4, 5, 6, -1, 7],
+        padding=70,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        dtype=dtype,
+        state_dtype=state_dtype,
+        gap=gap,
+        device=device,
+    )
+    problem.check(problem.run("hopper"))

@@ -1,0 +1,34 @@
+"""Tiles of 64 tokens on sm90, for one warp group."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from shared_ops.jet.kernels.common import BATCH_TENSORS, COUNTS
+
+TILE = gl.constexpr(64)
+SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+batch_kernel = gluon.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=BATCH_TENSORS)
+
+
+@gluon.jit
+def new_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr):
+    layout: gl.constexpr = gl.NVMMASharedLayout(128 if WIDTH >= 64 else 64, 16)
+    return gl.allocate_shared_memory(dtype, [COUNT, TILE, WIDTH], layout)
+
+
+@gluon.jit
+def tile_rows(base, stride, count, WIDTH: gl.constexpr, LANES: gl.constexpr):
+    """Pointers to a [tokens, WIDTH] tile at 16 bytes a thread, and which of its rows exist."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
+    t = gl.arange(0, TILE, gl.SliceLayout(1, layout))[:, None]
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    return base + t.to(gl.int64) * stride + column, t < count
+
+
+@gluon.jit
+def operand(x, dtype: gl.constexpr, total):
+    """x as the left side of a product that adds to `total`."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
+    return gl.convert_layout(x.to(dtype), layout, assert_trivial=True)

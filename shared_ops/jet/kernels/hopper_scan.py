@@ -1,0 +1,228 @@
+"""`scan_chunks` on sm90, for chunks of 64 tokens in 16 bits.
+
+One warp group holds 64 rows of the state and keeps the tensor cores busy. Another fills a ring of
+stages for it, and carries away the outputs, which take the place of the values in their stage.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from shared_ops.jet.kernels.chunked import first_chunk, scan_place
+from shared_ops.jet.kernels.common import load_sequence
+from shared_ops.jet.kernels.hopper_common import (
+    SQUARE,
+    TILE,
+    VECTOR,
+    batch_kernel,
+    new_tiles,
+    operand,
+    tile_rows,
+)
+from shared_ops.runtime.gluon_compat import async_load, barrier
+
+_STAGES = gl.constexpr(4)
+_MOVER_REGISTERS = gl.constexpr(152)
+_FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+class Ring(NamedTuple):
+    """Each is indexed by stage. Queries and keys are tuples, with an entry for each key tile."""
+
+    queries: Any
+    keys: Any
+    reads: Any
+    writes: Any
+    rows: Any  # the values, then the outputs
+    gammas: Any
+    filled: Any
+    released: Any
+
+
+@gluon.jit
+def _barriers(ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(_STAGES):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _copy(tile, base, stride, count):
+    pointers, present = tile_rows(
+        base, stride, count, tile.shape[1], 8 if tile.shape[1] >= 64 else 4
+    )
+    async_load(tile, pointers, present, cache_modifier=".cg")
+
+
+@gluon.jit
+def _move(
+    ring, v, scratch, decays, out, length, v_stride, out_stride,
+    HEADS: gl.constexpr, KEYS_WIDTH: gl.constexpr,
+):  # fmt: skip
+    stride: gl.constexpr = HEADS * 2 * (KEYS_WIDTH + TILE)
+    for chunk in range((length + TILE - 1) // TILE + _STAGES):
+        stage, first = chunk % _STAGES, gl.to_tensor(chunk * TILE).to(gl.int64)
+        left = length - chunk * TILE
+        if chunk >= _STAGES:
+            mbarrier.wait(ring.released.index(stage), (chunk // _STAGES - 1) & 1)
+            behind: gl.constexpr = _STAGES * TILE
+            outputs, present = tile_rows(
+                out + (first - behind) * out_stride, out_stride, left + behind, TILE, 8
+            )
+            gl.store(outputs, ring.rows.index(stage).load(outputs.type.layout), present)
+        if left > 0:
+            row = scratch + first * stride
+            _copy(ring.rows.index(stage), v + first * v_stride, v_stride, left)
+            for i in gl.static_range(len(ring.keys)):
+                _copy(ring.queries[i].index(stage), row + i * TILE, stride, left)
+                _copy(ring.keys[i].index(stage), row + KEYS_WIDTH + i * TILE, stride, left)
+            _copy(ring.reads.index(stage), row + 2 * KEYS_WIDTH, stride, left)
+            _copy(ring.writes.index(stage), row + 2 * KEYS_WIDTH + TILE, stride, left)
+            async_load(ring.gammas.index(stage), decays + first * HEADS + gl.arange(0, TILE, _FLAT))
+            async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+
+
+@gluon.jit
+def _against_state(state, tiles, stage):
+    """Start S tilesᵀ."""
+    total = gl.zeros([TILE, TILE], gl.float32, SQUARE)
+    for i in gl.static_range(len(tiles)):
+        tile = tiles[i].index(stage).permute((1, 0))
+        total = warpgroup_mma(state[i], tile, total, use_acc=i > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def _finish(tiles):
+    """Wait for every product in flight."""
+    if len(tiles) == 1:
+        finished = (warpgroup_mma_wait(0, deps=tiles),)
+    else:
+        first, second = warpgroup_mma_wait(0, deps=tiles)
+        finished = (first, second)
+    return finished
+
+
+@gluon.jit
+def _await_chunk(ring, chunk, length):
+    mbarrier.wait(ring.filled.index(chunk % _STAGES), chunk // _STAGES & 1, chunk * TILE < length)
+    fence_async_shared()
+
+
+@gluon.jit
+def _state_tile(state, tiles, INDEX: gl.constexpr, ROW_STRIDE: gl.constexpr, K: gl.constexpr):
+    width: gl.constexpr = tiles[INDEX].shape[2]
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    row = gl.arange(0, TILE, gl.SliceLayout(1, layout)).to(gl.int64)[:, None]
+    column = INDEX * TILE + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+    return state + row * ROW_STRIDE + column, column < K
+
+
+@gluon.jit
+def _scan(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.constexpr):
+    dtype: gl.constexpr = ring.rows.dtype
+    count: gl.constexpr = len(ring.keys)
+    tiles = ()
+    for i in gl.static_range(count):
+        source, wanted = _state_tile(state, ring.keys, i, ROW_STRIDE, K)
+        tiles += (gl.load(source, wanted & resumes, 0.0).to(gl.float32),)
+    t = gl.arange(0, TILE, gl.SliceLayout(0, SQUARE))
+    zeros = gl.zeros([TILE, TILE], gl.float32, SQUARE)
+    _await_chunk(ring, 0, length)
+    for chunk in range((length + TILE - 1) // TILE):
+        stage = chunk % _STAGES
+        # Waiting on nothing keeps the compiler from narrowing between products, which stalls them.
+        narrowed = _finish([operand(tile, dtype, zeros) for tile in tiles])
+        recalled = _against_state(narrowed, ring.keys, stage)
+        result = _against_state(narrowed, ring.queries, stage)
+
+        # Each stretch of arithmetic below runs while a product is in flight.
+        values_tile = ring.rows.index(stage).permute((1, 0))
+        values = values_tile.load(SQUARE).to(gl.float32)
+        gamma = ring.gammas.index(stage).load(t.type.layout)
+        decay = gl.sum(gl.where(t == TILE - 1, gamma, 0.0), 0)
+        recalled = warpgroup_mma_wait(count, deps=(recalled,))
+        residual = operand(values - gamma[None, :] * recalled, dtype, zeros)
+        writes, reads = ring.writes.index(stage), ring.reads.index(stage)
+        written = warpgroup_mma(
+            residual, writes.permute((1, 0)), zeros, use_acc=False, is_async=True
+        )
+        result = warpgroup_mma(residual, reads.permute((1, 0)), result, is_async=True)
+
+        decayed = [tile * decay for tile in tiles]
+        written = warpgroup_mma_wait(1, deps=(written,))
+        updated = ()
+        for i in gl.static_range(count):
+            update = operand(written, dtype, decayed[i])
+            updated += (
+                warpgroup_mma(update, ring.keys[i].index(stage), decayed[i], is_async=True),
+            )
+
+        _await_chunk(ring, chunk + 1, length)
+        result = warpgroup_mma_wait(count, deps=(result,))
+        values_tile.store((result * K**-0.5).to(dtype))
+        tiles = _finish(updated)
+        barrier()
+        mbarrier.arrive(ring.released.index(stage))
+    for i in gl.static_range(count):
+        target, real = _state_tile(state, ring.keys, i, ROW_STRIDE, K)
+        gl.store(target, tiles[i].to(state.dtype.element_ty), real)
+
+
+@batch_kernel
+def hopper_scan_chunks(
+    v, scratch, decays, state, out, cu_seqlens, state_slots, has_state,
+    tokens, sequences, slots, num_decodes, v_stride, v_head_stride, out_stride, slot_stride,
+    HEAD_STRIDE: gl.constexpr, ROW_STRIDE: gl.constexpr,
+    HEADS: gl.constexpr, K: gl.constexpr, BLOCK_K: gl.constexpr, KEY_TILES: gl.constexpr,
+    CHUNK: gl.constexpr, V: gl.constexpr, BLOCK_V: gl.constexpr,
+):  # fmt: skip
+    gl.static_assert(CHUNK == TILE and BLOCK_V == TILE and V % TILE == 0)
+    sequence, head, first_row = scan_place(num_decodes, HEADS, V, BLOCK_V)
+    start, end, slot, resumes = load_sequence(
+        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
+    )
+    if (slot < 0) | (slot >= slots) | (end - start < 2):
+        return
+    dtype: gl.constexpr = scratch.dtype.element_ty
+    keys_width: gl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
+    queries, keys = (), ()
+    for i in gl.static_range(KEY_TILES):
+        queries += (new_tiles(dtype, _STAGES, BLOCK_K >> i),)
+        keys += (new_tiles(dtype, _STAGES, BLOCK_K >> i),)
+    ring = Ring(
+        queries,
+        keys,
+        new_tiles(dtype, _STAGES, TILE),
+        new_tiles(dtype, _STAGES, TILE),
+        new_tiles(dtype, _STAGES, TILE),
+        gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], VECTOR),
+        _barriers(128),  # each thread's copies
+        _barriers(1),
+    )
+    token, length = start.to(gl.int64), end - start
+    state += slot * slot_stride + head * HEAD_STRIDE + first_row * ROW_STRIDE
+    decays += (first_chunk(start, sequence, num_decodes, CHUNK).to(gl.int64) * HEADS + head) * CHUNK
+    scratch += (token * HEADS + head) * (2 * keys_width + 2 * CHUNK)
+    v += token * v_stride + head * v_head_stride + first_row
+    out += token * out_stride + head * V + first_row
+    gl.warp_specialize(
+        [
+            (_scan, (ring, state, resumes, length, ROW_STRIDE, K)),
+            (
+                _move,
+                (ring, v, scratch, decays, out, length, v_stride, out_stride, HEADS, keys_width),
+            ),
+        ],
+        [4],
+        [_MOVER_REGISTERS],
+    )
