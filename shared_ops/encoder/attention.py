@@ -15,6 +15,7 @@ from shared_ops.runtime.dispatch import (
     reference_backend,
     triton_backend,
 )
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 MAX_HEAD_SIZE = 256
@@ -40,6 +41,7 @@ OPERATOR = Operator(
 )
 
 
+@replayed
 def encoder_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -109,21 +111,23 @@ def _launch(
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packed: bool) -> None:
     check_is_tensor("q", q)
-    if q.dim() != (3 if packed else 4):
+    check_is_tensor("k", k)
+    q_shape, k_shape, dtype, device = q.shape, k.shape, q.dtype, q.device
+    if len(q_shape) != (3 if packed else 4):
         raise ValueError(
             "q must be [tokens, heads, d] with cu_seqlens, or [batch, length, heads, d] without; "
-            f"got {list(q.shape)} {'with' if packed else 'without'} cu_seqlens"
+            f"got {list(q_shape)} {'with' if packed else 'without'} cu_seqlens"
         )
-    check_tensor("q", q, q.shape, FLOAT_DTYPES)
-    heads, head_size = q.shape[-2:]
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"q must be {' or '.join(map(str, FLOAT_DTYPES))}; got {dtype}")
+    heads, head_size = q_shape[-2], q_shape[-1]
     if not 1 <= head_size <= MAX_HEAD_SIZE:
         raise ValueError(f"q's head size must be from 1 to {MAX_HEAD_SIZE}; got {head_size}")
-    rows = ("tokens",) if packed else (q.shape[0], "length")
-    check_tensor("k", k, (*rows, "kv_heads", head_size), (q.dtype,), q.device)
-    check_tensor("v", v, k.shape, (q.dtype,), q.device)
-    kv_heads = k.shape[-2]
-    if not kv_heads or heads % kv_heads:
-        raise ValueError(f"k's {kv_heads} heads must divide q's {heads}")
+    rows = ("tokens",) if packed else (q_shape[0], "length")
+    check_tensor("k", k, (*rows, "kv_heads", head_size), (dtype,), device)
+    check_tensor("v", v, k_shape, (dtype,), device)
+    if not k_shape[-2] or heads % k_shape[-2]:
+        raise ValueError(f"k's {k_shape[-2]} heads must divide q's {heads}")
 
 
 def _check_offsets(

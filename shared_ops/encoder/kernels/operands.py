@@ -1,6 +1,5 @@
 """Putting the caller's tensors in the terms that the kernels address them by."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from shared_ops.runtime.checks import dense_rows
 
 _VECTOR = 8  # elements in a 16-byte load
 _MAX_ROW_STRIDE = 1 << 23  # offsets inside one tile are 32-bit; those between tiles are not
-_MIN_TILE = 16
 
 # Options for `jit`, so that a new size or layout compiles nothing.
 UNSPECIALIZED = {
@@ -22,12 +20,17 @@ UNSPECIALIZED = {
 }
 
 
-@cache
-def split_head(head_size: int) -> tuple[int, int]:
-    """Two power-of-two widths that cover a head: 64 + 16 for 72 or 80. The second may be 0."""
-    whole = max(_MIN_TILE, 1 << (head_size - 1).bit_length())
-    rest = max(_MIN_TILE, 1 << (head_size - whole // 2 - 1).bit_length())
-    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
+def _in_units(*layouts: tuple[int, ...]) -> tuple[list[int], int]:
+    """Each tensor's (batch, row, head) strides and their unit, which is 0 if they cannot be used.
+
+    Triton widens its loads only for strides that it knows to divide by 16, which 72 does not.
+    Multiplying by a constant unit inside the kernel tells it enough.
+    """
+    if any(layout[-1] != 1 or layout[-3] >= _MAX_ROW_STRIDE for layout in layouts):
+        return [], 0
+    strides = [stride for layout in layouts for stride in (0, *layout)[-4:-1]]
+    unit = 1 if any(stride % _VECTOR for stride in strides) else _VECTOR
+    return [stride // unit for stride in strides], unit
 
 
 def kernel_arguments(
@@ -41,26 +44,12 @@ def kernel_arguments(
 ) -> tuple[tuple[Any, ...], int]:
     """What both kernels take, up to the scale; and the unit that the strides in it count.
 
-    Triton widens its loads only for strides that it knows to divide by 16, which 72 does not.
-    Multiplying by a constant unit inside the kernel tells it enough. With `aligned`, a tensor that
-    does not allow 16-byte loads is copied.
+    With `aligned`, inputs that do not allow 16-byte loads are copied.
     """
-    tensors, strides, unit = [], [], _VECTOR
-    for tensor in (q, k, v):
-        batch, row, head, column = (0, *tensor.stride())[-4:]
-        ragged = (batch | row | head) % _VECTOR
-        if (
-            column != 1
-            or row >= _MAX_ROW_STRIDE
-            or (aligned and (ragged or tensor.data_ptr() % 16))
-        ):
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-            batch, row, head, column = (0, *tensor.stride())[-4:]
-            ragged = (batch | row | head) % _VECTOR
-        if ragged:
-            unit = 1
-        tensors.append(tensor)
-        strides += batch, row, head
+    strides, unit = _in_units(q.stride(), k.stride(), v.stride())
+    if not unit or (aligned and (unit == 1 or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16)):
+        q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+        strides, unit = _in_units(q.stride(), k.stride(), v.stride())
     queries, keys = q.shape[-3], k.shape[-3]
     if cu_seqlens is None or cu_seqlens_k is None:
         segments = q.shape[0]
@@ -68,8 +57,7 @@ def kernel_arguments(
         segments, shared = cu_seqlens.shape[0] - 1, cu_seqlens_k is cu_seqlens and queries == keys
         cu_seqlens = _device_offsets("cu_seqlens", cu_seqlens, q)
         cu_seqlens_k = cu_seqlens if shared else _device_offsets("cu_seqlens_k", cu_seqlens_k, k)
-    strides = [stride // unit for stride in strides]
-    return (*tensors, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys), unit
+    return (q, k, v, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys), unit
 
 
 def _device_offsets(name: str, offsets: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

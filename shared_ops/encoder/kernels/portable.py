@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments, split_head
-from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles
+from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments
+from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles, split_head
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.launch import Launcher
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
@@ -188,13 +188,15 @@ def _encoder_attention(
 
 
 @cache
-def _launcher(heads: int, group: int, head_size: int, unit: int, tiles: Tiles) -> Launcher:
-    main, rest = split_head(head_size)
+def _launcher(
+    heads: int, group: int, head_size: int, unit: int, arch: int, tiles: Tiles
+) -> Launcher:
+    main, rest = split_head(head_size, arch)
     return Launcher(
         _encoder_attention,
         HEADS=heads, GROUP=group, UNIT=unit, D=head_size, MAIN=main, REST=rest,
         BLOCK_Q=tiles.queries, BLOCK_K=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
-        **({"maxnreg": tiles.registers} if tiles.registers else {}),
+        **({"maxnreg": tiles.registers} if tiles.registers else {}),  # an option of NVIDIA's only
     )  # fmt: skip
 
 
@@ -207,11 +209,10 @@ def attend(
     cu_seqlens_k: torch.Tensor | None,
     longest: int,
     scale: float,
-    tiles: Tiles | None = None,
 ) -> None:
     arguments, unit = kernel_arguments(q, k, v, out, cu_seqlens, cu_seqlens_k)
     batch, queries, heads, head_size = (1, *q.shape)[-4:]
-    width = sum(split_head(head_size))
-    tiles = tiles or choose_tiles(gpu_of(q.device), width, q.element_size(), longest)
-    launch = _launcher(heads, heads // k.shape[-2], head_size, unit, tiles)
+    gpu = gpu_of(q.device)
+    tiles = choose_tiles(gpu, head_size, q.element_size(), longest)
+    launch = _launcher(heads, heads // k.shape[-2], head_size, unit, gpu.arch, tiles)
     launch((batch * -(-queries // tiles.queries) * heads,), *arguments, scale)

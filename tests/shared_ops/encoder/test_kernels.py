@@ -1,5 +1,7 @@
 """What only the GPU kernels promise: graphs, no syncs, 64-bit addresses, and fitting each GPU."""
 
+import re
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -7,7 +9,8 @@ import torch
 
 from shared_ops import encoder_attention
 from shared_ops.encoder.attention import OPERATOR
-from shared_ops.encoder.kernels.operands import split_head
+from shared_ops.encoder.kernels.tuning import split_head
+from shared_ops.runtime.launch import launch_observer
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.ahead_of_time import (
     GPUS,
@@ -73,6 +76,33 @@ def launch_every_hopper_tuning():
 def test_gluon_compiles_under_each_triton(release):
     path = path_of_triton(release)
     assert_fit(compile_launches(launch_every_hopper_tuning, 90, triton_path=path), 90)
+
+
+def assert_one_swizzle_an_address(kernel, grid, arguments):
+    swizzles = defaultdict(set)
+    descriptors = re.findall(
+        r"(?:or.b64|add.s64)\s+%rd\d+, (%rd\d+), (-?\d{19});", kernel.asm["ptx"]
+    )
+    for address, constant in descriptors:
+        swizzles[address].add(int(constant) >> 62)
+    assert len(set().union(*swizzles.values())) == 2, "the head was not split"
+    assert all(len(modes) == 1 for modes in swizzles.values()), swizzles
+
+
+def launch_unpipelined_split_heads():
+    launch_observer.set(assert_one_swizzle_an_address)
+    for d, length, gap in [(80, 64, 0), (72, 4096, 1), (160, 4096, 1)]:
+        qkv = [x[..., :d] for x in random_qkv(length, 1, d + gap)]
+        encoder_attention(*qkv, offsets([length]), backend="triton")
+
+
+@pytest.mark.slow
+def test_no_shared_memory_serves_tiles_of_two_widths():
+    """ptxas 12.8 builds a wrong wgmma descriptor there: wrong results, or an illegal access."""
+    assert (
+        len(compile_launches(launch_unpipelined_split_heads, 90, triton_path=path_of_triton("3.6")))
+        == 3
+    )
 
 
 def launch_growing_batches(backend):

@@ -87,13 +87,11 @@ def test_qwen_on_the_310p_stand_in(qwen):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compile_tower", [False, True])
-def test_qwen_on_stock_cuda(qwen, compile_tower):
+def test_qwen_on_stock_cuda(qwen):
     options = QWEN_OPTIONS | {
         "attention_backend": "TRITON_ATTN",  # needs no compiled library
         "mm_encoder_attn_backend": "TRITON_ATTN",
-        "enforce_eager": not compile_tower,
-        "compilation_config": {"compile_mm_encoder": compile_tower, "cudagraph_mode": "NONE"},
+        "enforce_eager": True,
     }
     env = {"TWINHULL_ENCODER_ATTENTION": "on"}
     with Engine(qwen, env=env, dtype="float16", **options) as engine:

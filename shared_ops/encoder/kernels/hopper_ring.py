@@ -1,19 +1,26 @@
 """A ring of shared-memory tiles that one warpgroup fills and others drain, in Gluon.
 
-A ring is (main columns, remaining columns, "full" barriers, "empty" barriers). Both sides count
-the tiles that they have passed; that ticket names a tile's slot and the barriers' phase.
+Both sides count the tiles that they have passed. That ticket names a tile's slot, and the phase of
+its barriers.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from shared_ops.runtime.gluon_compat import async_load, barrier
 
-WARPGROUP_THREADS = gl.constexpr(128)
+THREADS = gl.constexpr(128)  # in a warpgroup
+UNIT = gl.constexpr(8)  # strides count 16 bytes
+
+
+class Ring(NamedTuple):
+    main: Any  # [slots, rows, MAIN]
+    rest: Any  # [slots, rows, REST]; `main` again for a head that needs no more
+    full: Any
+    empty: Any
 
 
 @gluon.constexpr_function
@@ -44,12 +51,12 @@ def allocate(
     for slot in gl.static_range(SLOTS):
         mbarrier.init(full.index(slot), FILLS)
         mbarrier.init(empty.index(slot), READERS)
-    return main, rest, full, empty
+    return Ring(main, rest, full, empty)
 
 
 @gluon.jit
-def _turn(ring, ticket):
-    slots: gl.constexpr = ring[0].shape[0]
+def _slot_and_phase(ring, ticket):
+    slots: gl.constexpr = ring.main.shape[0]
     ticket = ticket.to(gl.uint32)
     return (ticket % slots).to(gl.int32), (ticket // slots & 1).to(gl.int32)
 
@@ -70,35 +77,27 @@ def _copy(tile, ptr, stride, rows, FIRST: gl.constexpr, D: gl.constexpr):
 
 
 @gluon.jit
-def fill(ring, ticket, ptr, stride, rows, D: gl.constexpr):
+def fill(ring, ticket, ptr, start, stride, rows, D: gl.constexpr):
     """Start copying `rows` rows of D columns, padded with zeros. Each thread arrives when done."""
-    main, rest, full, empty = ring
-    slot, phase = _turn(ring, ticket)
-    mbarrier.wait(empty.index(slot), phase ^ 1)
-    stride, rows = _unknown(stride) * 8, _unknown(rows)
-    _copy(main.index(slot), ptr, stride, rows, 0, D)
-    if main.shape[2] < D:
-        _copy(rest.index(slot), ptr, stride, rows, main.shape[2], D)
-    async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+    slot, phase = _slot_and_phase(ring, ticket)
+    mbarrier.wait(ring.empty.index(slot), phase ^ 1)
+    ptr, stride, rows = ptr + start * UNIT, _unknown(stride) * UNIT, _unknown(rows)
+    _copy(ring.main.index(slot), ptr, stride, rows, 0, D)
+    if ring.main.shape[2] < D:
+        _copy(ring.rest.index(slot), ptr, stride, rows, ring.main.shape[2], D)
+    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
     return slot
 
 
 @gluon.jit
 def take(ring, ticket):
     """Wait for a tile. Returns its slot."""
-    slot, phase = _turn(ring, ticket)
-    mbarrier.wait(ring[2].index(slot), phase)
+    slot, phase = _slot_and_phase(ring, ticket)
+    mbarrier.wait(ring.full.index(slot), phase)
     return slot
 
 
 @gluon.jit
-def release(ring, slot):
+def arrive(barriers, slot):
     barrier()  # one thread arrives for the whole warpgroup
-    mbarrier.arrive(ring[3].index(slot))
-
-
-@gluon.jit
-def skip(ring, ticket):
-    slot, phase = _turn(ring, ticket)
-    mbarrier.wait(ring[3].index(slot), phase ^ 1)
-    async_copy.mbarrier_arrive(ring[2].index(slot), increment_count=False)
+    mbarrier.arrive(barriers.index(slot))
