@@ -1,4 +1,4 @@
-"""Unquantised experts on the CUDA platform, from SGLang's two PyTorch implementations.
+"""Unquantised experts on the twinhull platform, from SGLang's two PyTorch implementations.
 
 On CUDA the models leave `routed_scaling_factor` to the expert kernel, and the PyTorch path drops
 it: log-probabilities move by 0.2 while greedy tokens stay the same. That path also reads token
@@ -15,8 +15,13 @@ from sglang_plugin.flags import PLATFORM
 def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
     from sglang.srt.layers.moe.fused_moe_native import fused_moe_forward_native
 
-    config = method.moe_runner_config
-    if dispatch_output.hidden_states.is_cuda and torch.cuda.is_current_stream_capturing():
+    config, on_cuda = method.moe_runner_config, dispatch_output.hidden_states.is_cuda
+    if config.swiglu_limit is not None or method.w13_swiglu_interleaved:
+        raise NotImplementedError(
+            "twinhull: the platform's experts would ignore swiglu_limit, "
+            "and misread the weights of SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
+        )
+    if on_cuda and torch.cuda.is_current_stream_capturing():
         if config.gemm1_alpha is not None or hasattr(layer, "w13_weight_bias"):
             raise NotImplementedError(
                 "twinhull: these experts cannot be captured on the twinhull platform; "
@@ -25,7 +30,8 @@ def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
         output = fused_moe_forward_native(layer, dispatch_output)
     else:
         output = method.forward_native(layer, dispatch_output)
-    if config.routed_scaling_factor and not layer.should_fuse_routed_scaling_factor_in_topk:
+    scale_is_ours = on_cuda and not layer.should_fuse_routed_scaling_factor_in_topk
+    if scale_is_ours and config.routed_scaling_factor:
         output.hidden_states.mul_(config.routed_scaling_factor)
     return output
 

@@ -50,8 +50,5 @@ def configure(server_args: Any) -> None:
 def install() -> None:
     apply_hooks(custom_ops.HOOKS)
     custom_ops.extend_registered_operators()
-    if active_device() == "cpu":
-        apply_hooks(CPU_HOOKS + window_pool.HOOKS)
-    elif active_device() == "cuda":
-        apply_hooks(CUDA_HOOKS)
-        register_experts()
+    apply_hooks(window_pool.HOOKS + (CPU_HOOKS if active_device() == "cpu" else CUDA_HOOKS))
+    register_experts()

@@ -8,6 +8,7 @@ from sglang_plugin import options
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS, WORKER_HOOKS
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
+from sglang_plugin.platforms.registration import active_device
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
 _ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV3ForCausalLM")
@@ -55,9 +56,13 @@ def declare() -> None:
 
 
 def request(server_args: Any) -> str | None:
-    args = options.current(server_args)
-    chosen = any(getattr(args, field) == SPARSE_MLA_BACKEND for field in options.ATTENTION_FIELDS)
-    return _FLAG if chosen else None
+    named = {getattr(server_args, field) for field in options.ATTENTION_FIELDS}
+    if SPARSE_MLA_BACKEND in named:
+        return _FLAG
+    # SGLang's own sparse backend cannot run on our platform.
+    if named == {None} and active_device() and options.architectures(server_args):
+        return _FLAG if _has_indexer(options.model_config(server_args).hf_config) else None
+    return None
 
 
 def configure(server_args: Any) -> None:
@@ -66,8 +71,10 @@ def configure(server_args: Any) -> None:
     plain = ("auto", "bf16", "bfloat16") if model.dtype == torch.bfloat16 else ("auto",)
     # SGLang's name for the 656-byte rows of fp8_ds_mla is fp8_e4m3.
     allowed = {**_ALLOWED_OPTIONS, "kv_cache_dtype": (*plain, "fp8_e4m3")}
+    options.decide(
+        server_args, attention_backend=server_args.attention_backend or SPARSE_MLA_BACKEND
+    )
     options.refuse_options(server_args, _FLAG, allowed)
-    options.decide(server_args, attention_backend=SPARSE_MLA_BACKEND)
     options.keep_only_decode_graphs(server_args, _FLAG)
     if model.dtype == torch.float32:  # only the reference operators take it
         options.disable_graphs(server_args, f"{_FLAG} in float32", "decode")
@@ -89,12 +96,15 @@ def install() -> None:
     AttentionBackendRegistry.register(SPARSE_MLA_BACKEND, lambda *_: AttnForwardMethod.MLA)
 
 
+def _has_indexer(config: Any) -> bool:
+    return config.architectures[0] in _ARCHITECTURES and bool(getattr(config, "index_topk", None))
+
+
 def _check_model(config: Any) -> None:
-    architecture = config.architectures[0]
-    if architecture not in _ARCHITECTURES or getattr(config, "index_topk", None) is None:
+    if not _has_indexer(config):
         raise ValueError(
             f"twinhull: {_FLAG} serves DeepSeek V3.2 and GLM-5 models, which have an indexer; "
-            f"this {architecture} is not one"
+            f"this {config.architectures[0]} is not one"
         )
     for field, values in _ALLOWED_CONFIG.items():
         if (value := getattr(config, field, None)) not in values:

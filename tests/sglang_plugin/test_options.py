@@ -82,6 +82,10 @@ def test_sparse_mla_refuses_an_option_by_name(resolve, flags):
         resolve(checkpoint("deepseek_v32"), *SPARSE, *flags)
 
 
+def test_sparse_mla_is_the_platforms_default_for_a_model_with_an_indexer(resolve):
+    assert resolve(checkpoint("glm_moe_dsa")).attention_backend == "twinhull_sparse_mla"
+
+
 def test_the_cpu_platform_refuses_quantised_weights(resolve):
     with pytest.raises(ValueError, match="cannot run fp8 weights on a CPU"):
         resolve(checkpoint("deepseek_v32", block_fp8=True), *SPARSE)
