@@ -89,6 +89,7 @@ class JetNemotronConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.num_key_value_heads is None:
             self.num_key_value_heads = self.num_attention_heads
+        self.rms_norm_eps = _positive_float("rms_norm_eps", self.rms_norm_eps)
         self.validate()
         super().__post_init__(**kwargs)
 

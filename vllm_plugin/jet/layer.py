@@ -47,6 +47,8 @@ def state_dtypes(config: VllmConfig) -> tuple[torch.dtype, ...]:
 
 
 class JetLayer(nn.Module, MambaBase):
+    kv_cache: tuple[torch.Tensor, ...]  # vLLM binds the two pools here
+
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         config, ranks = vllm_config.model_config.hf_config, get_tp_group()

@@ -57,6 +57,7 @@ def test_a_config_survives_saving_and_pickling(tmp_path):
         ({SECTIONS: {"jet": {"num_head": 3}}}, "unknown keys: num_head"),
         ({SECTIONS: {"jet": {"conv_size": 0}}}, r"jet\.conv_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"rms_norm_eps": None}, "rms_norm_eps"),
         ({"hidden_act": "gelu"}, "hidden_act"),
     ],
 )

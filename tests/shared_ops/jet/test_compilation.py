@@ -4,21 +4,27 @@ import pytest
 import torch
 
 from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core
-from tests.support.ahead_of_time import GPUS, assert_fit, compile_launches
+from tests.support.ahead_of_time import (
+    GPUS,
+    TRITON_RELEASES,
+    assert_fit,
+    compile_launches,
+    path_of_triton,
+)
 
 pytestmark = pytest.mark.slow
 DECODE, MIXED = [1, 1], [1, 5]
 SHAPES = {
     "2B": JET_2B,
-    "4B": JET_4B,
+    "4B, 16-bit state": JET_4B | {"state_dtype": torch.bfloat16},
     "float32": {"key_dim": 128, "value_dim": 64, "features": 128},
     "widest": {"key_dim": 512, "value_dim": 64, "features": 512, "taps": 16, "dtype": torch.half},
 }
 
 
-def run_layer(shape):
+def run_layer(shape, backend="triton"):
     for lengths in (DECODE, MIXED):
-        Core(lengths=lengths, ages_first=True, **SHAPES[shape], device="cpu").run("triton")
+        Core(lengths=lengths, ages_first=True, **SHAPES[shape], device="cpu").run(backend)
 
 
 def run_batches(batches):
@@ -38,6 +44,15 @@ def run_batches(batches):
 def test_a_layer_fits(arch, shape):
     """sglang#36507: tiles tuned on an H100 overflowed the smaller GPUs' shared memory."""
     assert_fit(compile_launches(run_layer, arch, shape), arch)
+
+
+@pytest.mark.parametrize(
+    ("release", "shape"), [(r, "2B") for r in TRITON_RELEASES] + [("3.8", "4B, 16-bit state")]
+)
+def test_the_hopper_kernels_compile(release, shape):
+    launches = compile_launches(run_layer, 90, shape, "hopper", triton_path=path_of_triton(release))
+    assert_fit(launches, 90)
+    assert {"hopper_prepare_chunks", "hopper_scan_chunks"} <= {launch.kernel for launch in launches}
 
 
 def test_new_token_counts_compile_nothing():
