@@ -1,6 +1,7 @@
 """Sparse-MLA checkpoints on vLLM's stock CUDA platform, on our kernels and in CUDA graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -80,7 +81,11 @@ def test_the_real_top_k_and_head_counts():
     sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16}
     options = {"max_model_len": 16384, "max_num_batched_tokens": 2048}
     with Engine(checkpoint(family, **sizes), **OPTIONS | options) as engine:
-        check(engine, family, random_prompts([4200], VOCAB_SIZE), **sizes)
+        (answer,) = engine.generate(random_prompts([4200], VOCAB_SIZE), 256)
+        assert_ran_in_graphs(engine)
+    # Only late tokens leave out enough keys for the selection to show.
+    for judged in (answer.prompt_logprobs[-1024:], None):
+        reference.assert_close(family, [replace(answer, prompt_logprobs=judged)], **sizes)
 
 
 def test_float32_matches_closely():

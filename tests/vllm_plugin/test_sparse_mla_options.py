@@ -1,6 +1,7 @@
 """When the sparse backend is chosen, and what it refuses before any worker starts."""
 
 import re
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -60,6 +61,21 @@ def test_sharing_that_vllm_would_not_see_is_refused_and_the_advice_works():
     with pytest.raises(ValueError, match='"index_topk_pattern": "FSFS"'):
         engine_config(attention_backend=BACKEND, hf_overrides=sharing)
     engine_config(attention_backend=BACKEND, hf_overrides=sharing | {"index_topk_pattern": "FSFS"})
+
+
+def test_the_user_may_share_more_layers_than_the_checkpoint():
+    engine_config(attention_backend=BACKEND, hf_overrides={"index_topk_pattern": "FSSS"})
+
+
+def test_compiled_graphs_are_cut_at_the_indexer():
+    import torch
+    from vllm.config import CompilationConfig, CompilationMode
+
+    engine_config(attention_backend=BACKEND)
+    compilation = CompilationConfig(mode=CompilationMode.VLLM_COMPILE)
+    compilation.set_splitting_ops_for_v1("naive")
+    import_module("vllm_plugin.sparse_mla.indexer")
+    assert torch.ops.twinhull.vllm_select_keys.default.name() in compilation.splitting_ops
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_ds_mla"])

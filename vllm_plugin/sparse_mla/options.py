@@ -30,11 +30,17 @@ def configure(config: "VllmConfig") -> None:
     setattr(config.model_config.hf_config, _CONFIGURED, True)
 
 
-def _unsupported_model(config: "VllmConfig") -> list[str]:
+def platform_refusal() -> str | None:
     from vllm.platforms import current_platform
 
-    if not (current_platform.is_cuda() or discovery.is_ours(current_platform)):
-        return [f"{type(current_platform).__name__}: it runs on CUDA and twinhull's CPU platform"]
+    if current_platform.is_cuda() or discovery.is_ours(current_platform):
+        return None
+    return f"{type(current_platform).__name__}: it runs on CUDA and twinhull's CPU platform"
+
+
+def _unsupported_model(config: "VllmConfig") -> list[str]:
+    if refusal := platform_refusal():
+        return [refusal]
     model = config.model_config
     if model.architecture not in ARCHITECTURES:
         return [f"{model.architecture}: it serves {' and '.join(ARCHITECTURES)}"]
@@ -51,8 +57,9 @@ def _sharing_faults(hf_config: Any, stages: int) -> list[str]:
 
     layers = hf_config.num_hidden_layers
     shares = [_shares_topk(hf_config, layer) for layer in range(layers)]
-    declared = getattr(hf_config, "indexer_types", None)
-    if declared is not None and [kind == "shared" for kind in declared[:layers]] != shares:
+    # The user may share more layers than the checkpoint does, but not fewer.
+    declared = getattr(hf_config, "indexer_types", None) or []
+    if any(kind == "shared" and not shared for kind, shared in zip(declared, shares, strict=False)):
         pattern = "".join(kind[0].upper() for kind in declared)
         return [
             "indexer_types that vLLM would ignore: pass "

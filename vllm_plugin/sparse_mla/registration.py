@@ -2,6 +2,7 @@
 
 from vllm_plugin import names
 from vllm_plugin.compat import sparse_mla
+from vllm_plugin.sparse_mla import options
 
 
 def register_backend_name() -> None:
@@ -11,7 +12,10 @@ def register_backend_name() -> None:
         register_backend(names.SPARSE_MLA_BACKEND, names.SPARSE_MLA_BACKEND_CLASS)
 
 
-def register() -> None:
+def register() -> str | None:
+    """On a platform that it cannot serve too, so that the flag is refused with the reason."""
     register_backend_name()
     sparse_mla.USE_OUR_MODEL.apply()
     sparse_mla.CONFIGURE.apply()
+    refusal = options.platform_refusal()
+    return refusal and f"it does not support {refusal}"
