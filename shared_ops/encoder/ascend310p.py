@@ -11,6 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shared_ops.encoder.ascend_device import torch_npu
+from shared_ops.encoder.problem import Problem
 from shared_ops.encoder.segments import Run, equal_runs, lengths_from_offsets
 from shared_ops.runtime.log import warn_once
 from shared_ops.runtime.settings import read_choice
@@ -32,16 +33,8 @@ _host_offsets = WeakIdKeyDictionary()
 
 
 @torch.no_grad()
-def attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    cu_seqlens_k: torch.Tensor | None,
-    longest: int,
-    scale: float,
-) -> None:
+def attend(problem: Problem) -> None:
+    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = problem
     if cu_seqlens is None or cu_seqlens_k is None:
         query_lengths, key_lengths = [q.shape[1]] * len(q), [k.shape[1]] * len(k)
     else:

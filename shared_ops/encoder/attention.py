@@ -5,6 +5,7 @@ import math
 import torch
 
 from shared_ops.encoder import ascend_device
+from shared_ops.encoder.problem import Problem
 from shared_ops.runtime.checks import INDEX_DTYPES, check_int, check_is_tensor, check_tensor
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
@@ -104,7 +105,7 @@ def _launch(
     longest = keys if cu_seqlens is None else max_seqlen or keys // max(cu_seqlens.shape[0] - 1, 1)
     attend = OPERATOR.select(backend, q.device, q.dtype, head_size=q.shape[-1])
     if q.numel() and k.numel():
-        attend(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale)
+        attend(Problem(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale))
     else:
         out.zero_()
 

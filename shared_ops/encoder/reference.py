@@ -3,6 +3,7 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from shared_ops.encoder.problem import Problem
 from shared_ops.encoder.segments import equal_runs, lengths_from_offsets
 
 # Where PyTorch has no fused kernel it holds every score of a call: 256 MB of them at most.
@@ -10,16 +11,8 @@ MAX_SCORES = 1 << 26
 
 
 @torch.no_grad()
-def attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    cu_seqlens_k: torch.Tensor | None,
-    longest: int,
-    scale: float,
-) -> None:
+def attend(problem: Problem) -> None:
+    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = problem
     if cu_seqlens is None or cu_seqlens_k is None:
         _attend_batch(q, k, v, out, scale)
         return

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
-from vllm.model_executor.models.vision import get_multimodal_config
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.model_executor.models.vision import get_multimodal_config, get_vit_attn_backend
 
 from shared_ops.encoder.attention import MAX_HEAD_SIZE, encoder_attention
 from vllm_plugin.encoder.registration import MODE_VARIABLE
@@ -16,14 +15,15 @@ class TwinhullMMEncoderAttention(MMEncoderAttention):
 
     backend: str | None = None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, num_heads: int, head_size: int, *args: Any, **kwargs: Any) -> None:
+        if head_size > MAX_HEAD_SIZE:
+            raise _unsupported(f"a head size of {head_size}, which is over {MAX_HEAD_SIZE}")
         if getattr(get_multimodal_config(), "mm_encoder_attn_dtype", None) == "fp8":
             raise _unsupported("--mm-encoder-attn-dtype fp8")
-        super().__init__(*args, **kwargs)
-        if self.attn_backend == AttentionBackendEnum.FLASHINFER:  # models rewrite cu_seqlens for it
+        # Models rewrite cu_seqlens into another format for this one.
+        if get_vit_attn_backend(head_size, torch.get_default_dtype()).name == "FLASHINFER":
             raise _unsupported("--mm-encoder-attn-backend FLASHINFER")
-        if self.head_size > MAX_HEAD_SIZE:
-            raise _unsupported(f"a head size of {self.head_size}, which is over {MAX_HEAD_SIZE}")
+        super().__init__(num_heads, head_size, *args, **kwargs)
 
     def forward_oot(
         self,

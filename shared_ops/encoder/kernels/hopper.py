@@ -6,7 +6,6 @@ another's matrix products. No length has to reach the host.
 
 from functools import cache
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -15,6 +14,7 @@ from shared_ops.encoder.kernels.hopper_load import FIELDS, Channel, Source, load
 from shared_ops.encoder.kernels.hopper_ring import THREADS, allocate
 from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments
 from shared_ops.encoder.kernels.tuning import Pipeline, choose_pipeline, split_head
+from shared_ops.encoder.problem import Problem
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.launch import Launcher
 from shared_ops.runtime.triton_helpers import LOG2_E
@@ -75,18 +75,10 @@ def _launcher(heads: int, group: int, head_size: int, pipeline: Pipeline) -> Lau
     )  # fmt: skip
 
 
-def attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    cu_seqlens_k: torch.Tensor | None,
-    longest: int,
-    scale: float,
-) -> None:
-    arguments, _ = kernel_arguments(q, k, v, out, cu_seqlens, cu_seqlens_k, aligned=True)
+def attend(problem: Problem) -> None:
+    q, k = problem.q, problem.k
+    arguments, _ = kernel_arguments(problem, aligned=True)
     heads, head_size = q.shape[-2:]
-    pipeline = choose_pipeline(head_size, longest)
+    pipeline = choose_pipeline(head_size, problem.longest)
     launch = _launcher(heads, heads // k.shape[-2], head_size, pipeline)
-    launch((gpu_of(q.device).multiprocessors * pipeline.blocks,), *arguments, scale)
+    launch((gpu_of(q.device).multiprocessors * pipeline.blocks,), *arguments)

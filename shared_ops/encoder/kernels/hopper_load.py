@@ -70,9 +70,15 @@ def load_jobs(
     # Rows past the last offset are one more segment, without keys.
     for segment in range(segments if q_offsets_ptr is None else segments + 1):
         if q_offsets_ptr is None:
-            entry, start, end, key_start, key_count = segment.to(gl.int64), 0, queries, 0, keys
+            entry, start, end, key_start, key_count = (
+                gl.cast(segment, gl.int64),
+                0,
+                queries,
+                0,
+                keys,
+            )
         else:
-            entry, following = gl.to_tensor(0).to(gl.int64), gl.minimum(segment + 1, segments)
+            entry, following = gl.cast(0, gl.int64), gl.minimum(segment + 1, segments)
             start = clamped_offset(q_offsets_ptr, segment, queries)
             end = clamped_offset(q_offsets_ptr, following, queries)
             end = gl.where(segment < segments, gl.maximum(end, start), queries)

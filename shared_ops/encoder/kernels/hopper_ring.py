@@ -42,10 +42,7 @@ def allocate(
 ):  # fmt: skip
     """A slot is full after FILLS arrivals, and empty again after READERS."""
     main = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, MAIN], _swizzled(MAIN))
-    if REST:
-        rest = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, REST], _swizzled(REST))
-    else:
-        rest = main
+    rest = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, REST], _swizzled(REST)) if REST else main
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from shared_ops.encoder.problem import Problem
 from shared_ops.encoder.segments import lengths_from_offsets
 from shared_ops.runtime.checks import dense_rows
 
@@ -33,19 +34,12 @@ def _in_units(*layouts: tuple[int, ...]) -> tuple[list[int], int]:
     return [stride // unit for stride in strides], unit
 
 
-def kernel_arguments(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    cu_seqlens_k: torch.Tensor | None,
-    aligned: bool = False,
-) -> tuple[tuple[Any, ...], int]:
-    """What both kernels take, up to the scale; and the unit that the strides in it count.
+def kernel_arguments(problem: Problem, aligned: bool = False) -> tuple[tuple[Any, ...], int]:
+    """What both kernels take, and the unit that the strides in it count.
 
     With `aligned`, inputs that do not allow 16-byte loads are copied.
     """
+    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = problem
     strides, unit = _in_units(q.stride(), k.stride(), v.stride())
     if not unit or (aligned and (unit == 1 or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16)):
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
@@ -57,7 +51,7 @@ def kernel_arguments(
         segments, shared = cu_seqlens.shape[0] - 1, cu_seqlens_k is cu_seqlens and queries == keys
         cu_seqlens = _device_offsets("cu_seqlens", cu_seqlens, q)
         cu_seqlens_k = cu_seqlens if shared else _device_offsets("cu_seqlens_k", cu_seqlens_k, k)
-    return (q, k, v, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys), unit
+    return (q, k, v, out, cu_seqlens, cu_seqlens_k, *strides, segments, queries, keys, scale), unit
 
 
 def _device_offsets(name: str, offsets: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

@@ -7,12 +7,12 @@ large image among many small windows wastes nothing, and no length has to reach 
 
 from functools import cache
 
-import torch
 import triton
 import triton.language as tl
 
 from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments
 from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles, split_head
+from shared_ops.encoder.problem import Problem
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.launch import Launcher
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
@@ -60,10 +60,7 @@ def _store(ptr, stride, first_row, rows, tile, FIRST: tl.constexpr, D):
 def _load_heads(ptr, stride, rows, ROWS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, D):
     """The main and the remaining columns. Without any of the latter, the former twice."""
     main = _load(ptr, stride, rows, ROWS, 0, MAIN, D)
-    if REST:
-        rest = _load(ptr, stride, rows, ROWS, MAIN, REST, D)
-    else:
-        rest = main
+    rest = _load(ptr, stride, rows, ROWS, MAIN, REST, D) if REST else main
     return main, rest
 
 
@@ -200,19 +197,11 @@ def _launcher(
     )  # fmt: skip
 
 
-def attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    cu_seqlens_k: torch.Tensor | None,
-    longest: int,
-    scale: float,
-) -> None:
-    arguments, unit = kernel_arguments(q, k, v, out, cu_seqlens, cu_seqlens_k)
+def attend(problem: Problem) -> None:
+    q, k = problem.q, problem.k
+    arguments, unit = kernel_arguments(problem)
     batch, queries, heads, head_size = (1, *q.shape)[-4:]
     gpu = gpu_of(q.device)
-    tiles = choose_tiles(gpu, head_size, q.element_size(), longest)
+    tiles = choose_tiles(gpu, head_size, q.element_size(), problem.longest)
     launch = _launcher(heads, heads // k.shape[-2], head_size, unit, gpu.arch, tiles)
-    launch((batch * -(-queries // tiles.queries) * heads,), *arguments, scale)
+    launch((batch * -(-queries // tiles.queries) * heads,), *arguments)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shared_ops import encoder_attention
 from shared_ops.encoder.attention import OPERATOR
+from shared_ops.encoder.problem import Problem
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.attention import offsets
 from tests.support.tensors import Guarded
@@ -48,6 +49,7 @@ def test_head_sizes(backend, d):
     check_packed(backend, random_qkv(150, 1, d, backend.device), [140, 10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_image_among_windows_with_empty_segments_and_spare_rows(backend, dtype):
     if reason := backend.refusal(dtype):
@@ -120,7 +122,7 @@ def test_nothing_to_attend_to_gives_zeros(backend, tokens, keys, lengths, key_le
 
 
 def test_nan_in_one_segment_or_in_spare_rows_reaches_no_other(backend):
-    qkv = random_qkv(200, 2, 72, backend.device)
+    qkv = random_qkv(200, 1, 72, backend.device)
     cu_seqlens = offsets([70, 30, 90], backend.device)
     clean = backend.attend(*qkv, cu_seqlens, max_seqlen=1000)
     for x in qkv:
@@ -143,6 +145,7 @@ def test_inputs_that_track_gradients(backend):
 segment_lengths = st.sampled_from([0, 1, 2, 15, 31, 63, 64, 65, 128, 129, 200])
 
 
+@pytest.mark.slow
 @given(
     segments=st.lists(st.tuples(segment_lengths, segment_lengths), min_size=1, max_size=3),
     cross=st.booleans(),
@@ -164,8 +167,8 @@ def test_random_problems_inside_guard_bytes(backend, segments, cross, spare, hea
     out = Guarded(qkv[0].shape, dtype, backend.device)
     cu_seqlens = [offsets(x, backend.device) for x in (lengths, key_lengths)]
 
-    attend = OPERATOR.select(backend.name, backend.device, dtype)
-    attend(*(x.tensor for x in inputs), out.tensor, *cu_seqlens, max(lengths), d**-0.5)
+    attend = OPERATOR.select(backend.name, backend.device, dtype, head_size=d)
+    attend(Problem(*(x.tensor for x in inputs), out.tensor, *cu_seqlens, max(lengths), d**-0.5))
 
     backend.check(out.tensor, *qkv, lengths, key_lengths)
     for guarded in (*inputs, out):

@@ -9,8 +9,9 @@ import torch
 
 from shared_ops import encoder_attention
 from shared_ops.encoder.attention import OPERATOR
+from shared_ops.encoder.kernels import portable
 from shared_ops.encoder.kernels.tuning import split_head
-from shared_ops.runtime.launch import launch_observer
+from shared_ops.encoder.problem import Problem
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.ahead_of_time import (
     GPUS,
@@ -40,6 +41,7 @@ def test_heads_are_covered_without_padding_to_a_power_of_two():
     assert all(sum(split_head(d)) >= d for d in range(1, 257))
 
 
+@pytest.mark.slow
 def test_more_segments_than_one_step_of_the_search_covers(device):
     lengths = ([0] * 140 + [20]) * 9
     qkv = random_qkv(sum(lengths), 1, 16, device)
@@ -78,7 +80,7 @@ def test_gluon_compiles_under_each_triton(release):
     assert_fit(compile_launches(launch_every_hopper_tuning, 90, triton_path=path), 90)
 
 
-def assert_one_swizzle_an_address(kernel, grid, arguments):
+def assert_one_swizzle_an_address(kernel):
     swizzles = defaultdict(set)
     descriptors = re.findall(
         r"(?:or.b64|add.s64)\s+%rd\d+, (%rd\d+), (-?\d{19});", kernel.asm["ptx"]
@@ -90,19 +92,19 @@ def assert_one_swizzle_an_address(kernel, grid, arguments):
 
 
 def launch_unpipelined_split_heads():
-    launch_observer.set(assert_one_swizzle_an_address)
     for d, length, gap in [(80, 64, 0), (72, 4096, 1), (160, 4096, 1)]:
         qkv = [x[..., :d] for x in random_qkv(length, 1, d + gap)]
         encoder_attention(*qkv, offsets([length]), backend="triton")
+    compiled = portable._encoder_attention.device_caches[0][0]
+    assert len(compiled) == 3
+    for kernel in compiled.values():
+        assert_one_swizzle_an_address(kernel)
 
 
 @pytest.mark.slow
 def test_no_shared_memory_serves_tiles_of_two_widths():
     """ptxas 12.8 builds a wrong wgmma descriptor there: wrong results, or an illegal access."""
-    assert (
-        len(compile_launches(launch_unpipelined_split_heads, 90, triton_path=path_of_triton("3.6")))
-        == 3
-    )
+    assert compile_launches(launch_unpipelined_split_heads, 90, triton_path=path_of_triton("3.6"))
 
 
 def launch_growing_batches(backend):
@@ -145,6 +147,14 @@ def test_replays_in_a_graph_with_new_offsets_and_never_syncs(attend, device, max
     assert torch.equal(out, eager)
 
 
+@pytest.mark.gpu
+def test_repeated_calls_follow_their_own_tensors(attend, device):
+    """From the third call with one signature, only the launch is repeated."""
+    for first in range(1, 6):
+        qkv, lengths = random_qkv(300, 4, 80, device), [first * 50, 280 - first * 50]
+        assert_attends(attend(*qkv, offsets(lengths, device)), *qkv, lengths)
+
+
 def test_traces_as_one_graph(device):
     compiler = "inductor" if device.type == "cuda" else "aot_eager"
     compiled = torch.compile(encoder_attention, fullgraph=True, dynamic=True, backend=compiler)
@@ -174,6 +184,6 @@ def test_bad_offsets_on_the_device_stay_inside_the_tensors(kernel, device, value
     out = Guarded.holding(torch.zeros_like(inputs[0].tensor))
     bad = torch.tensor(values, dtype=torch.int32, device=device)
     attend = OPERATOR.select(kernel, device, torch.float16)
-    attend(*(x.tensor for x in inputs), out.tensor, bad, bad, max_seqlen, 0.1)
+    attend(Problem(*(x.tensor for x in inputs), out.tensor, bad, bad, max_seqlen, 0.1))
     out.assert_intact()
     assert out.tensor.isfinite().all()  # the guard bytes round the inputs are NaN

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 
 import torch
 import vllm
-from vllm.config import CompilationConfig
+from vllm.config import CompilationConfig, MultiModalConfig
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
+from vllm.model_executor.models import vision
 from vllm.model_executor.models.whisper import WhisperEncoderAttention
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -40,7 +41,9 @@ def check_layer(layer, computed_in):
         assert_attends(out.view(10, 4, 32), *qkv, lengths, scale=0.3, computed_in=computed_in)
 
 
-def play(mode="auto", vendor_first=False, soc_version=202, device_type="npu", head_size=32):
+def play(
+    mode="auto", vendor_first=False, soc_version=202, device_type="npu", head_size=32, **flags
+):
     os.environ["TWINHULL_ENCODER_ATTENTION"] = mode
     type(current_platform).device_type = device_type
     npu = sys.modules["torch_npu"] = StandIn(soc_version=soc_version)
@@ -52,7 +55,9 @@ def play(mode="auto", vendor_first=False, soc_version=202, device_type="npu", he
 
     compilation = CompilationConfig(custom_ops=["all"])
     custom_op.get_cached_compilation_config = lambda: compilation
-    layers = [x(4, head_size, 0.3, 2) for x in (MMEncoderAttention, WhisperEncoderAttention)]
+    model = SimpleNamespace(multimodal_config=MultiModalConfig(**flags))
+    vision.get_current_vllm_config_or_none = lambda: SimpleNamespace(model_config=model)
+    layers = [x(4, d, 0.3, 2) for x in (MMEncoderAttention, WhisperEncoderAttention)]
     for layer in layers:
         if type(layer).__module__.startswith("vllm_plugin"):
             check_layer(layer, torch.float16 if layer.backend else None)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.cases import qwen2_5_vl, smolvlm, whisper
-from tests.support.logprobs import assert_matches, logprob_errors
+from tests.support.logprobs import assert_matches
 from tests.support.npu_stand_in import UNPAD, HostReads, StandIn
 from tests.vllm_plugin.harness import ON_GPU, Engine
 
@@ -98,7 +98,6 @@ def test_qwen_on_stock_cuda(qwen):
         (answer,) = engine.generate([QWEN_REQUEST])
         assert set() < encoder_backends(engine) <= {"triton", "hopper"}
     tolerance = rounding_tolerance(qwen, answer, torch.float16)
-    print(tolerance, logprob_errors(answer, qwen2_5_vl.reference(qwen, answer)).max())
     assert_matches(answer, qwen2_5_vl.reference(qwen, answer), tolerance)
 
 

@@ -89,8 +89,16 @@ def test_a_mistyped_setting_is_reported(play):
     assert "TWINHULL_ENCODER_ATTENTION must be one of auto, on, off" in result["log"]
 
 
-def test_a_head_that_is_too_wide_is_refused_when_the_model_is_built(play):
-    assert "does not support a head size of 272" in play(head_size=272)["error"]
+@pytest.mark.parametrize(
+    ("scenario", "named"),
+    [
+        ({"d": 272}, "a head size of 272"),
+        ({"mm_encoder_attn_dtype": "fp8"}, "--mm-encoder-attn-dtype fp8"),
+        ({"mm_encoder_attn_backend": "FLASHINFER"}, "--mm-encoder-attn-backend FLASHINFER"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_as_the_model_is_built(play, scenario, named):
+    assert f"does not support {named}" in play(**scenario)["error"]
 
 
 def test_an_old_release_says_once_what_it_left_out(play, release):
