@@ -26,8 +26,8 @@ CONTENDERS = {"twinhull": "on", "SGLang's own": "off"}
 FLAGS = (
     *("--attention-backend", "triton", "--skip-tokenizer-init", "--stream-interval", DECODE_STEPS),
     *("--max-running-requests", REQUESTS, "--cuda-graph-bs-decode", REQUESTS),
-    *("--max-total-tokens", 48 * PROMPT_TOKENS, "--max-mamba-cache-size", 3 * REQUESTS),
-    *("--chunked-prefill-size", 8192),
+    *("--max-total-tokens", 48 * PROMPT_TOKENS, "--max-mamba-cache-size", 2 * REQUESTS),
+    *("--chunked-prefill-size", 8192, "--disable-radix-cache"),
 )
 CONFIG = config_dict("2B")
 
@@ -58,10 +58,10 @@ def check_agreement(servers: dict[str, SglangServer]) -> None:
         raise AssertionError(f"{JET_VARIABLE} did not choose the model")
 
 
-def tokens_per_second(server: SglangServer, requests: int = REQUESTS) -> tuple[float, float]:
+def tokens_per_second(server: SglangServer) -> tuple[float, float]:
     """Prefill, until every request has its first token; and decode, from then on."""
     sampling = {"temperature": 0, "max_new_tokens": 1 + DECODE_STEPS, "ignore_eos": True}
-    prompts = random_prompts([PROMPT_TOKENS] * requests, CONFIG["vocab_size"])
+    prompts = random_prompts([PROMPT_TOKENS] * REQUESTS, CONFIG["vocab_size"])
     body = {"input_ids": prompts, "sampling_params": sampling, "stream": True}
     server.flush_cache()
     first_tokens, last_tokens = [], []
@@ -73,10 +73,10 @@ def tokens_per_second(server: SglangServer, requests: int = REQUESTS) -> tuple[f
                 first_tokens.append(time.perf_counter())
             elif count == 1 + DECODE_STEPS:
                 last_tokens.append(time.perf_counter())
-    if not len(first_tokens) == len(last_tokens) == requests:
+    if not len(first_tokens) == len(last_tokens) == REQUESTS:
         raise AssertionError(f"not every request was answered:\n{server.log()[-4000:]}")
     prefill, decode = first_tokens[-1] - start, last_tokens[-1] - first_tokens[-1]
-    return requests * PROMPT_TOKENS / prefill, requests * DECODE_STEPS / decode
+    return REQUESTS * PROMPT_TOKENS / prefill, REQUESTS * DECODE_STEPS / decode
 
 
 def compare(servers: dict[str, SglangServer]) -> None:
@@ -103,7 +103,7 @@ def main(before_timing: Callable[[], None] = lambda: None) -> None:
             server.__enter__()
         check_agreement(servers)
         for server in servers.values():
-            tokens_per_second(server, requests=4)  # compiles what the timed runs need
+            tokens_per_second(server)  # compiles what the timed runs need
         before_timing()
         compare(servers)
 

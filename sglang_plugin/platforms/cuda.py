@@ -1,4 +1,4 @@
-"""SGLang on a CUDA GPU, with its fused operators on their PyTorch paths."""
+"""SGLang on a CUDA GPU, without sgl_kernel: most fused operators take their PyTorch paths."""
 
 import os
 from typing import Any

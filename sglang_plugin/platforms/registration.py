@@ -50,5 +50,11 @@ def configure(server_args: Any) -> None:
 def install() -> None:
     apply_hooks(custom_ops.HOOKS)
     custom_ops.extend_registered_operators()
-    apply_hooks(window_pool.HOOKS + (CPU_HOOKS if active_device() == "cpu" else CUDA_HOOKS))
     register_experts()
+    if active_device() == "cpu":
+        apply_hooks(window_pool.HOOKS + CPU_HOOKS)
+        return
+    from sglang_plugin.platforms.fused_layers import register_fused_layers
+
+    apply_hooks(window_pool.HOOKS + CUDA_HOOKS)
+    register_fused_layers()
