@@ -23,6 +23,16 @@ def check(engine, prompts=jet.PROMPTS, **options):
     return answers
 
 
+def check_a_long_answer(engine, prompt):
+    """Most of its steps skip the scheduler's bookkeeping, which must lose no block."""
+    [answer] = engine.generate([prompt], max_tokens=260, prompt_logprobs=False)
+    if ON_GPU:
+        jet.assert_reproduces_in_bf16([answer])
+    else:
+        assert_matches(answer, model_logprobs(jet.TINY, answer.sequence))
+    return answer
+
+
 def _pools(model):
     return [pool for layer in model.modules() if hasattr(layer, "mixer") for pool in layer.kv_cache]
 
@@ -68,7 +78,7 @@ class TestWithDefaults:
         """The released configs name remote code, which must not be needed."""
         folder = tmp_path_factory.mktemp("jet")
         jet.write_variant(folder, jet.tiny_tensors(), auto_map=jet.config_dict("2B")["auto_map"])
-        with Engine(folder, max_num_seqs=8) as engine:
+        with Engine(folder, max_num_seqs=8, prefix_cache_retention_interval=128) as engine:
             yield engine
 
     def test_alone(self, engine):
@@ -84,6 +94,10 @@ class TestWithDefaults:
         answers = check(engine, [LONGEST, *jet.PROMPTS], prompt_logprobs=False)
         assert answers[0].cached_tokens >= 200
         assert answers[-1].cached_tokens >= 200
+
+    def test_a_long_answer_is_reused_as_a_prefix(self, engine):
+        first = check_a_long_answer(engine, jet.PROMPTS[3])
+        assert check_a_long_answer(engine, first.sequence).cached_tokens == 256
 
     def test_in_slots_that_hold_nan(self, engine):
         engine.reset_prefix_cache()
@@ -104,6 +118,7 @@ def test_in_chunks_of_7_through_two_reused_slots():
     options = {"max_num_batched_tokens": 7, "max_num_seqs": 2, "enable_prefix_caching": False}
     with Engine(jet.TINY, **options) as engine:
         check(engine)
+        check_a_long_answer(engine, jet.PROMPTS[2])
 
 
 def test_in_chunks_of_64_under_preemption():

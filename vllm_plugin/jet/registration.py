@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from vllm_plugin.compat import jet as compat
 from vllm_plugin.compat.graphs import split_graphs_at
+from vllm_plugin.compat.jet_scheduler import SKIP_QUIET_STEPS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -17,6 +18,7 @@ def register() -> None:
 
     from shared_ops.hybrid import JetNemotronConfig
 
+    SKIP_QUIET_STEPS.apply()
     compat.register_config(JetNemotronConfig)
     compat.register_config_check(ARCHITECTURE, _configure)
     ModelRegistry.register_model(ARCHITECTURE, f"vllm_plugin.jet.model:{ARCHITECTURE}")
