@@ -1,8 +1,18 @@
 """The indexer operators' backends."""
 
+from typing import Any
+
 import torch
 
-from shared_ops.runtime.dispatch import Operator, Refusal, reference_backend, triton_backend
+from shared_ops.indexer.tuning import KEYS_PER_TILE
+from shared_ops.runtime.dispatch import (
+    Backend,
+    Operator,
+    Refusal,
+    hopper_backend,
+    reference_backend,
+    triton_backend,
+)
 
 # A program holds a whole row, all of a token's heads, and four times the top-k in its registers.
 _MAX_ROW = 8192
@@ -16,7 +26,12 @@ def _row_refusal(device: torch.device, dtype: torch.dtype, dim: int = 128) -> st
 
 
 def _selection_refusal(
-    device: torch.device, dtype: torch.dtype, heads: int = 64, dim: int = 128, topk: int = 2048
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int = 64,
+    dim: int = 128,
+    topk: int = 2048,
+    **traits: Any,
 ) -> str | None:
     if heads > _MAX_HEADS:
         return f"it takes up to {_MAX_HEADS} heads, not {heads}"
@@ -27,16 +42,40 @@ def _selection_refusal(
     return None
 
 
-def _operator(name: str, refusal: Refusal) -> Operator:
+def _hopper_refusal(
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int = 64,
+    dim: int = 128,
+    page_size: int = KEYS_PER_TILE,
+    aligned: bool = True,
+    **traits: Any,
+) -> str | None:
+    if heads > 64 or dim != 128:
+        return f"it takes up to 64 heads of 128 values, not {heads} of {dim}"
+    if page_size % KEYS_PER_TILE:
+        return f"a page must hold a multiple of {KEYS_PER_TILE} keys, not {page_size}"
+    if not aligned:
+        return "the addresses and strides of q and cache must be multiples of 16"
+    return _selection_refusal(device, dtype, **traits)
+
+
+def _operator(name: str, refusal: Refusal, *faster: Backend) -> Operator:
     return Operator(
         name,
+        *faster,
         triton_backend(f"shared_ops.indexer.launch:{name}", refusal=refusal),
         reference_backend(f"shared_ops.indexer.reference:{name}"),
     )
 
 
+def _scoring_operator(name: str) -> Operator:
+    hopper = hopper_backend(f"shared_ops.indexer.hopper:{name}", refusal=_hopper_refusal)
+    return _operator(name, _selection_refusal, hopper)
+
+
 QUANTIZE_E4M3 = _operator("quantize_e4m3", _row_refusal)
 WRITE_INDEX_CACHE = _operator("write_index_cache", _row_refusal)
-INDEXER_SCORES = _operator("indexer_scores", _selection_refusal)
+INDEXER_SCORES = _scoring_operator("indexer_scores")
 TOPK_POSITIONS = _operator("topk_positions", _selection_refusal)
-INDEXER_TOPK = _operator("indexer_topk", _selection_refusal)
+INDEXER_TOPK = _scoring_operator("indexer_topk")

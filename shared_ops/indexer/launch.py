@@ -1,5 +1,6 @@
 """The Triton backend: grids, scratch memory and launches. Importing this module imports Triton."""
 
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from shared_ops.runtime.launch import Launcher
 _ROUNDED_PER_PROGRAM = 2048
 _ROW_ALIGNMENT = 32  # scores: a cache line
 
+# (GPU, heads, dim, page size) -> the scoring kernel
+Scorer = Callable[[Gpu, int, int, int], Launcher]
+
 
 class _Tournament(NamedTuple):
     """The rounds of top-k over rows of one length, and the layout of a row of their scratch.
@@ -31,6 +35,18 @@ class _Tournament(NamedTuple):
     positions_offset: int
     stash_offset: int
     width: int
+
+
+@cache
+def _portable_scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
+    shapes = tuning.score_shapes(heads, dim, page_size)
+    return Launcher(
+        indexer_scores_kernel,
+        **shapes,
+        NATIVE=gpu.converts_e4m3,
+        GROUP=tuning.portable_group(shapes["BLOCK_H"]),
+        num_stages=tuning.PORTABLE_STAGES,
+    )
 
 
 def quantize_e4m3(
@@ -57,9 +73,13 @@ def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor)
 
 
 def indexer_scores(
-    q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys, out: torch.Tensor
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    keys: PagedKeys,
+    out: torch.Tensor,
+    scorer: Scorer = _portable_scorer,
 ) -> None:
-    _score(q, weights, _with_dense_rows(keys), 1, out)
+    _score(scorer, q, weights, _with_dense_rows(keys), 1, out)
 
 
 def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor) -> None:
@@ -75,7 +95,12 @@ def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Te
 
 
 def indexer_topk(
-    q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys, as_slots: bool, out: torch.Tensor
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    keys: PagedKeys,
+    as_slots: bool,
+    out: torch.Tensor,
+    scorer: Scorer = _portable_scorer,
 ) -> None:
     keys = _with_dense_rows(keys)
     (tokens, topk), (pages, page_size, _) = out.shape, keys.cache.shape
@@ -88,7 +113,7 @@ def indexer_topk(
         chunks = (slice(start, start + rows) for start in range(0, tokens, rows))
         parts = [(q[chunk], weights[chunk], keys.of_tokens(chunk), out[chunk]) for chunk in chunks]
     for queries, head_weights, part, picked in parts:
-        _score(queries, head_weights, part, topk + 1, scratch)
+        _score(scorer, queries, head_weights, part, topk + 1, scratch)
         _select(
             *(plan, scratch, picked, table, part.request_ids, part.key_counts),
             *(table.shape[0], capacity, table.stride(0), pages, int(as_slots)),
@@ -114,7 +139,12 @@ def _scratch(plan: _Tournament, out: torch.Tensor) -> torch.Tensor:
 
 
 def _score(
-    q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys, min_keys: int, out: torch.Tensor
+    scorer: Scorer,
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    keys: PagedKeys,
+    min_keys: int,
+    out: torch.Tensor,
 ) -> None:
     cache, table, request_ids, key_counts, _ = keys
     (tokens, heads, dim), (pages, page_size, _) = q.shape, cache.shape
@@ -122,7 +152,7 @@ def _score(
         out.fill_(float("-inf"))
         return
     gpu, capacity = gpu_of(q.device), keys.capacity
-    launch = _scorer(gpu, heads, dim, page_size)
+    launch = scorer(gpu, heads, dim, page_size)
     splits, min_tiles = tuning.score_splits(gpu, tokens, capacity)
     q, weights = dense_rows(q.view(torch.uint8)), dense_rows(weights)
     launch(
@@ -174,23 +204,6 @@ def _selector(gpu: Gpu, padded_topk: int, page_size: int) -> tuple[Launcher, int
         num_stages=1,
     )
     return launch, tile
-
-
-@cache
-def _scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
-    padded_heads = max(16, next_power_of_2(heads))
-    tiles = tuning.score_tiles(gpu, padded_heads)
-    return Launcher(
-        indexer_scores_kernel,
-        HEADS=heads,
-        DIM=dim,
-        PAGE=page_size,
-        NATIVE=gpu.converts_e4m3,
-        BLOCK_H=padded_heads,
-        BLOCK_K=tuning.KEYS_PER_TILE,
-        GROUP=tiles.group,
-        num_stages=tiles.stages,
-    )
 
 
 @cache

@@ -124,6 +124,12 @@ def _checked_output(out: torch.Tensor | None, rows: torch.Tensor, topk: int) -> 
     return out
 
 
+def _traits(q: torch.Tensor, cache: torch.Tensor) -> dict[str, int]:
+    offsets = q.data_ptr() | q.stride(0) | q.stride(1) | cache.data_ptr() | cache.stride(0)
+    _, heads, dim = q.shape
+    return {"heads": heads, "dim": dim, "page_size": cache.shape[1], "aligned": offsets % 16 == 0}
+
+
 @opaque_op("indexer_scores", mutates=("out",))
 def _indexer_scores(
     q: torch.Tensor,
@@ -135,7 +141,7 @@ def _indexer_scores(
     out: torch.Tensor,
     backend: str | None,
 ) -> None:
-    run = INDEXER_SCORES.select(backend, q.device, q.dtype, heads=q.shape[1], dim=q.shape[2])
+    run = INDEXER_SCORES.select(backend, q.device, q.dtype, **_traits(q, cache))
     if out.numel():
         run(q, weights, PagedKeys(cache, block_table, request_ids, key_counts, out.shape[1]), out)
 
@@ -162,8 +168,7 @@ def _indexer_topk(
     out: torch.Tensor,
     backend: str | None,
 ) -> None:
-    _, heads, dim = q.shape
-    run = INDEXER_TOPK.select(backend, q.device, q.dtype, heads=heads, dim=dim, topk=out.shape[1])
+    run = INDEXER_TOPK.select(backend, q.device, q.dtype, **_traits(q, cache), topk=out.shape[1])
     if out.numel():
         keys = PagedKeys(cache, block_table, request_ids, key_counts, max_keys)
         run(q, weights, keys, as_slots, out)

@@ -10,11 +10,10 @@ KEYS_PER_TILE = 64
 # A scoring program takes at most about this many keys, so that one long request is shared out.
 KEYS_PER_PROGRAM = 8192
 PROGRAMS_PER_MULTIPROCESSOR = 6
-
-
-class ScoreTiles(NamedTuple):
-    group: int  # neighbouring tokens that share a tile of keys
-    stages: int
+PORTABLE_STAGES = 3
+# Three programs fit a multiprocessor at 168 registers. Given more, the assembler holds all four
+# tokens' products at once and sums none of them while the tensor cores work.
+HOPPER_SCORES = {"GROUP": 4, "STAGES": 4, "maxnreg": 168}
 
 
 class TopkTiles(NamedTuple):
@@ -22,9 +21,20 @@ class TopkTiles(NamedTuple):
     warps: int
 
 
-def score_tiles(gpu: Gpu, padded_heads: int) -> ScoreTiles:
-    group = min(4, max(1, 128 // padded_heads))
-    return ScoreTiles(group, stages=3)
+def score_shapes(heads: int, dim: int, page_size: int) -> dict[str, int]:
+    """The constants that both scoring kernels take."""
+    return {
+        "HEADS": heads,
+        "DIM": dim,
+        "PAGE": page_size,
+        "BLOCK_H": max(16, 1 << (heads - 1).bit_length()),
+        "BLOCK_K": KEYS_PER_TILE,
+    }
+
+
+def portable_group(padded_heads: int) -> int:
+    """Tokens that share a tile of keys. Over 128 columns, registers cost decode a tenth."""
+    return min(4, max(1, 128 // padded_heads))
 
 
 def score_splits(gpu: Gpu, tokens: int, capacity: int) -> tuple[int, int]:

@@ -7,14 +7,10 @@ almost wholly within a thread.
 import triton
 import triton.language as tl
 
-from shared_ops.indexer.kernels.pages import load_page, visible_keys
+from shared_ops.indexer.kernels.pages import load_key_count, load_page
+from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
 from shared_ops.runtime.e4m3 import decode_e4m3
 from shared_ops.runtime.triton_helpers import dot
-
-_BY_CALL = [
-    "tokens", "requests", "capacity", "table_stride", "pages", "min_keys", "out_stride",
-    "min_tiles",
-]  # fmt: skip
 
 
 @triton.jit
@@ -56,51 +52,43 @@ def _tile_scales(
 
 @triton.jit
 def _score_span(
-    q, weights, cache, table_row, out, count, split, splits,
-    q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride, min_tiles,
+    q, weights, cache, table_row, key_counts, out, first, end,
+    q_stride, q_head_stride, weights_stride, page_stride, pages, capacity, out_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """One of `splits` spans of a request's keys, against TOKENS tokens. `count` is [TOKENS]."""
-    longest = tl.max(count)
-    span = tl.maximum(tl.cdiv(tl.cdiv(longest, BLOCK_K), splits), min_tiles) * BLOCK_K
-    first = split * span
-    end = tl.minimum(first + span, longest)
-    if first < end:
-        columns = tl.arange(0, TOKENS * BLOCK_H)
-        token, head = columns // BLOCK_H, columns % BLOCK_H
-        dims = tl.arange(0, DIM)
-        # Columns past the last head repeat it, with no weight.
-        q_rows = q + token * q_stride + tl.minimum(head, HEADS - 1) * q_head_stride
-        queries = _load_operand(q_rows[None, :], dims[:, None], NATIVE)  # [DIM, TOKENS · BLOCK_H]
-        weight = tl.load(weights + token * weights_stride + head, head < HEADS, 0.0)
-        out_rows = out + tl.arange(0, TOKENS) * out_stride
-        # Pages and scales are fetched a tile ahead by hand. Left to Triton, the lookup would take
-        # half of the pipeline's stages, and the scales would not be pipelined.
-        page = _tile_pages(table_row, first, end, PAGE, BLOCK_K)
-        scale = _tile_scales(cache, page, first, page_stride, pages, DIM, PAGE, BLOCK_K)
-        for start in range(first, end, BLOCK_K):
-            next_page = _tile_pages(table_row, start + BLOCK_K, end, PAGE, BLOCK_K)
-            base, in_page, present = _locate(cache, page, start, page_stride, pages, PAGE, BLOCK_K)
-            keys = _load_operand((base + in_page * DIM)[:, None], dims[None, :], NATIVE)
-            next_scale = _tile_scales(
-                cache, next_page, start + BLOCK_K, page_stride, pages, DIM, PAGE, BLOCK_K
-            )
-            logits = dot(keys, queries)  # [BLOCK_K, TOKENS · BLOCK_H]
-            terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * weight[None, :]
-            scores = tl.sum(tl.reshape(terms, (BLOCK_K, TOKENS, BLOCK_H)), 2) * scale[:, None]
-            present = tl.broadcast_to(present, (BLOCK_K,))
-            scores = tl.where(present[:, None], scores, float("-inf"))
-            positions = start + tl.arange(0, BLOCK_K)
-            seen = positions[:, None] < count[None, :]
-            tl.store(out_rows[None, :] + positions[:, None], scores, seen)
-            page, scale = next_page, next_scale
+    columns = tl.arange(0, TOKENS * BLOCK_H)
+    token, head = (columns // BLOCK_H).to(tl.int64), columns % BLOCK_H
+    dims = tl.arange(0, DIM)
+    # Columns past the last head repeat it, with no weight.
+    q_rows = q + token * q_stride + tl.minimum(head, HEADS - 1).to(tl.int64) * q_head_stride
+    queries = _load_operand(q_rows[None, :], dims[:, None], NATIVE)  # [DIM, TOKENS · BLOCK_H]
+    weight = tl.load(weights + token * weights_stride + head, head < HEADS, 0.0)
+    count = load_key_count(key_counts, tl.arange(0, TOKENS), True, capacity)
+    out_rows = out + tl.arange(0, TOKENS) * out_stride
+    # Pages and scales are fetched a tile ahead by hand. Left to Triton, the lookup would take
+    # half of the pipeline's stages, and the scales would not be pipelined.
+    page = _tile_pages(table_row, first, end, PAGE, BLOCK_K)
+    scale = _tile_scales(cache, page, first, page_stride, pages, DIM, PAGE, BLOCK_K)
+    for start in range(first, end, BLOCK_K):
+        next_page = _tile_pages(table_row, start + BLOCK_K, end, PAGE, BLOCK_K)
+        base, in_page, present = _locate(cache, page, start, page_stride, pages, PAGE, BLOCK_K)
+        keys = _load_operand((base + in_page * DIM)[:, None], dims[None, :], NATIVE)
+        next_scale = _tile_scales(
+            cache, next_page, start + BLOCK_K, page_stride, pages, DIM, PAGE, BLOCK_K
+        )
+        logits = dot(keys, queries)  # [BLOCK_K, TOKENS · BLOCK_H]
+        terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * weight[None, :]
+        scores = tl.sum(tl.reshape(terms, (BLOCK_K, TOKENS, BLOCK_H)), 2) * scale[:, None]
+        present = tl.broadcast_to(present, (BLOCK_K,))
+        scores = tl.where(present[:, None], scores, float("-inf"))
+        positions = start + tl.arange(0, BLOCK_K)
+        seen = positions[:, None] < count[None, :]
+        tl.store(out_rows[None, :] + positions[:, None], scores, seen)
+        page, scale = next_page, next_scale
 
 
-@triton.jit(
-    do_not_specialize=_BY_CALL,
-    do_not_specialize_on_alignment=["weights", "table", "request_ids", "key_counts", "out"],
-)
+@triton.jit(**BY_BATCH)
 def indexer_scores_kernel(
     q, weights, cache, table, request_ids, key_counts, out,
     tokens, requests, capacity, table_stride, pages, min_keys, out_stride, min_tiles,
@@ -108,37 +96,16 @@ def indexer_scores_kernel(
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """Grid (tokens, splits). Tokens that see fewer than `min_keys` keys are left unscored.
-
-    Where GROUP neighbours belong to one request, their programs pool their splits, and each scores
-    its span for all of them: a key tile is then loaded once for the group.
-    """
-    token = tl.program_id(0)
-    leader = token - token % GROUP
-    group = leader + tl.arange(0, GROUP)
-    group_requests, counts = visible_keys(
-        request_ids, key_counts, group, group < tokens, requests, capacity
+    shared, token, request, first, end = find_span(
+        request_ids, key_counts, tokens, requests, capacity, min_keys, min_tiles, BLOCK_K, GROUP
     )
-    counts = tl.where(counts >= min_keys, counts, 0)
-    is_mine = group == token
-    request = tl.sum(tl.where(is_mine, group_requests, 0))
-    table_row = table + request.to(tl.int64) * table_stride
-    shared = tl.sum((group_requests != request).to(tl.int32)) == 0
-    row = tl.where(shared, leader, token).to(tl.int64)
-    q += row * q_stride
-    weights += row * weights_stride
-    out += row * out_stride
-    if shared:
-        _score_span(
-            q, weights, cache, table_row, out, counts,
-            tl.program_id(1) * GROUP + token % GROUP, tl.num_programs(1) * GROUP,
-            q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride, min_tiles,
-            HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, GROUP,
+    if first < end:
+        span = (
+            q + token * q_stride, weights + token * weights_stride, cache,
+            table + request * table_stride, key_counts + token, out + token * out_stride, first,
+            end, q_stride, q_head_stride, weights_stride, page_stride, pages, capacity, out_stride,
         )  # fmt: skip
-    else:
-        _score_span(
-            q, weights, cache, table_row, out, tl.sum(tl.where(is_mine, counts, 0), keep_dims=True),
-            tl.program_id(1), tl.num_programs(1),
-            q_stride, q_head_stride, weights_stride, page_stride, pages, out_stride, min_tiles,
-            HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, 1,
-        )  # fmt: skip
+        if shared:
+            _score_span(*span, HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, GROUP)
+        else:
+            _score_span(*span, HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, 1)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shared_ops import index_cache_views
+from shared_ops.runtime.devices import is_hopper
 from tests.support.tensors import Guarded
 
 E4M3 = torch.float8_e4m3fn
@@ -14,6 +15,12 @@ each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
 # Triton's interpreter takes a tenth of a second for each row of a top-k.
 each_backend_slowly = pytest.mark.parametrize(
     "backend", ["reference", pytest.param("triton", marks=pytest.mark.slow)]
+)
+_ON_HOPPER = pytest.mark.skipif(
+    not (torch.cuda.is_available() and is_hopper(torch.device("cuda", 0))), reason="needs sm90"
+)
+each_scorer = pytest.mark.parametrize(
+    "backend", ["reference", "triton", pytest.param("hopper", marks=[pytest.mark.gpu, _ON_HOPPER])]
 )
 
 

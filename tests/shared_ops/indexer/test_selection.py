@@ -9,8 +9,8 @@ from shared_ops import index_cache_views, indexer_scores, indexer_topk
 from shared_ops.indexer import tuning
 from tests.shared_ops.indexer.batches import (
     E4M3,
-    each_backend,
     each_backend_slowly,
+    each_scorer,
     expected_positions,
     expected_scores,
     make_batch,
@@ -61,7 +61,20 @@ def test_random_batches(device, backend, requests, heads, dim, page_size, gap, m
     check(batch, 16, max_keys, backend)
 
 
-@each_backend
+@pytest.mark.gpu
+@given(
+    requests=st.lists(st.tuples(st.integers(1, 11), st.integers(11, 900)), min_size=1, max_size=4),
+    heads=st.sampled_from([1, 20, 64]),
+    page_size=st.sampled_from([64, 256]),
+    gap=st.sampled_from([0, 4, 16]),
+    seed=st.integers(0, 999),
+)
+def test_random_batches_on_the_fastest_backend(device, requests, heads, page_size, gap, seed):
+    torch.manual_seed(seed)
+    check(make_batch(requests, device, heads=heads, page_size=page_size, gap=gap), 16, 900, None)
+
+
+@each_scorer
 def test_wild_requests_pages_and_counts(device, backend):
     batch = make_batch([(4, 192), (5, 100)], device, heads=64, index=torch.int64)
     batch.request_ids[4:7] = torch.tensor([-1, 2, WILD])
@@ -70,7 +83,7 @@ def test_wild_requests_pages_and_counts(device, backend):
     check(batch, 140, 250, backend)
 
 
-@each_backend
+@each_scorer
 def test_nan_keys_are_picked_last(device, backend):
     batch = make_batch([(2, 64)], device)
     index_cache_views(batch.cache)[1][:, 10:] = math.nan
@@ -79,7 +92,7 @@ def test_nan_keys_are_picked_last(device, backend):
     assert picked.tolist() == [list(range(16))] * 2
 
 
-@each_backend
+@each_scorer
 def test_tied_keys_give_the_same_slots_alone_and_in_a_batch(device, backend):
     batch = make_batch([(4, 200), (1, 90)], device, heads=64)
     values, scales = index_cache_views(batch.cache)
@@ -92,7 +105,7 @@ def test_tied_keys_give_the_same_slots_alone_and_in_a_batch(device, backend):
         assert alone[0].tolist() in (list(range(0, 16, 2)), list(range(1, 16, 2)))
 
 
-@each_backend
+@each_scorer
 @pytest.mark.parametrize("heads", [32, 64])
 def test_splitting_a_prompt_changes_no_bit_of_its_scores(device, backend, heads):
     batch = make_batch([(9, 130)], device, heads=heads)
@@ -108,7 +121,7 @@ def test_a_batch_too_large_for_the_scratch_memory(device, monkeypatch):
     check(make_batch([(1, 70), (6, 100)], device), 16, 100, "triton")
 
 
-@each_backend
+@each_scorer
 def test_every_finite_e4m3_byte_scores_as_its_value(device, backend):
     batch = make_batch([(1, 254)], device, heads=2, page_size=256)
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
@@ -122,7 +135,7 @@ def test_every_finite_e4m3_byte_scores_as_its_value(device, backend):
     assert scores[0].tolist() == codes.view(E4M3).float().tolist()
 
 
-@each_backend
+@each_scorer
 def test_empty_batches_tables_and_caches(device, backend):
     batch = make_batch([(2, 9)], device)
     options = {"max_keys": 9, "as_slots": True, "backend": backend}

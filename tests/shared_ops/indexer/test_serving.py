@@ -10,7 +10,7 @@ from shared_ops import (
     topk_positions,
     write_index_cache,
 )
-from tests.shared_ops.indexer.batches import make_batch
+from tests.shared_ops.indexer.batches import each_scorer, make_batch
 from tests.support.tensors import capture_graph, no_host_sync, relative_error
 
 
@@ -44,16 +44,19 @@ def test_a_whole_layer_traces_without_a_graph_break(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "page_size"), [(64, 64), (32, 64), (64, 1)])
-def test_a_mixed_batch_at_serving_size(device, heads, page_size):
+@pytest.mark.parametrize(
+    ("heads", "page_size", "backend"),
+    [(64, 64, None), (32, 64, None), (64, 64, "triton"), (64, 1, None)],
+)
+def test_a_mixed_batch_at_serving_size(device, heads, page_size, backend):
     requests = [(1, 70_000), (301, 40_000), (1, 5), (130, 2100), (1, 9000)]
     batch = make_batch(requests, device, heads=heads, page_size=page_size)
-    scores = indexer_scores(*batch, max_keys=70_000)
+    scores = indexer_scores(*batch, max_keys=70_000, backend=backend)
     expected = indexer_scores(*batch, max_keys=70_000, backend="reference")
     assert torch.equal(scores.isfinite(), expected.isfinite())
     assert relative_error(scores[scores.isfinite()], expected[scores.isfinite()]) < 1e-3
     best = topk_positions(scores, batch.key_counts, 2048, backend="reference")
-    assert torch.equal(indexer_topk(*batch, 2048, max_keys=70_000), best)
+    assert torch.equal(indexer_topk(*batch, 2048, max_keys=70_000, backend=backend), best)
 
 
 @pytest.mark.gpu
@@ -86,20 +89,21 @@ def test_scratch_memory_stays_under_512_mb_at_a_million_keys(device):
     assert torch.equal(out[-1:], topk_positions(scores, last.key_counts, 2048, backend="reference"))
 
 
-def test_pages_and_queries_past_two_gigabytes(device):
+@each_scorer
+def test_pages_and_queries_past_two_gigabytes(device, backend):
     """Far strides, so that on a CPU the memory between is never touched."""
 
     def spread(tensor):
-        room = torch.empty((1 << 31) + 2 * tensor[0].numel(), dtype=tensor.dtype, device=device)
+        room = torch.empty(len(tensor) << 30, dtype=tensor.dtype, device=device)
         far = room.as_strided(tensor.shape, (1 << 30, *tensor.stride()[1:]))
         return far.copy_(tensor)
 
-    near = make_batch([(3, 128)], device)
+    near = make_batch([(4, 128)], device)
     near.block_table[0] = torch.tensor([2, 1])
     far = near._replace(cache=spread(near.cache), q=spread(near.q))
     k, slots = torch.randn(128, 128, device=device), torch.arange(64, 192, device=device)
     write_index_cache(k, near.cache, slots, backend="reference")
     write_index_cache(k, far.cache, slots, backend="triton")
     assert torch.equal(far.cache, near.cache)
-    scores = (indexer_scores(*batch, max_keys=128, backend="triton") for batch in (near, far))
+    scores = (indexer_scores(*batch, max_keys=128, backend=backend) for batch in (near, far))
     assert torch.equal(*scores)
