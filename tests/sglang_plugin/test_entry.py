@@ -12,28 +12,6 @@ from tests.sglang_plugin.harness import SglangServer, unused_models
 from tests.support.loopback import child_environment
 
 LOAD = "from sglang_plugin import entry; print(entry.platform()); entry.register()"
-STOCK_CUDA = """
-import sglang_plugin.entry  # before the engine, which must not matter
-from sglang.srt import platforms
-
-platforms._is_cuda_available = lambda: True
-
-from sglang.srt.models import deepseek_v2
-from sglang_plugin import report
-
-print(report.json.dumps(report.collect()))
-
-from sglang.srt.layers.attention import attention_registry, vision
-from sglang.srt.models.registry import ModelRegistry
-
-for part in (
-    deepseek_v2.dsa_indexer_cls(),
-    attention_registry.ATTENTION_BACKENDS["twinhull_sparse_mla"],
-    vision.QKV_BACKEND_IMPL["twinhull"],
-    ModelRegistry.resolve_model_cls("JetNemotronForCausalLM")[0],
-):
-    assert part.__module__.startswith("sglang_plugin."), part
-"""
 
 
 def python(*arguments, **variables):
@@ -79,8 +57,7 @@ def test_an_unsupported_version_stops_a_server_that_asks_for_us(
 
 @pytest.mark.slow
 def test_every_feature_installs_on_the_stock_cuda_platform():
-    """Only the platform's class is CUDA's: without a GPU and sgl_kernel nothing can run on it."""
-    run = python("-c", STOCK_CUDA)
+    run = python("-m", "tests.sglang_plugin.stock_cuda")
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
     assert report["supported"]
@@ -89,6 +66,11 @@ def test_every_feature_installs_on_the_stock_cuda_platform():
     assert report["registrations"] == dict.fromkeys(
         ["sparse_mla", "encoder_attention", "jet_nemotron"]
     )
+    assert report["packages"] == ["sglang_plugin"] * 4
+    # The attention backend, then the prefill and decode graphs.
+    assert report["jet"] == ["triton", "disabled", "full"]
+    assert report["glm"] == ["twinhull_sparse_mla", "disabled", "full"]
+    assert report["glm_without_the_flag"][0] == "dsa"
 
 
 @pytest.mark.slow
