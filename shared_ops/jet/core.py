@@ -1,6 +1,6 @@
 """Everything between a Jet layer's input and output projections, as one operator."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,7 @@ from shared_ops.jet.layout import projection_layout
 from shared_ops.jet.operators import check_eps, check_state
 from shared_ops.runtime.checks import check_dense_rows, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 
@@ -20,6 +21,9 @@ class JetWeights(NamedTuple):
     dt_bias: torch.Tensor  # [heads]
     norm_weight: torch.Tensor  # [V]
     norm_eps: float
+
+
+_WEIGHT_FIELDS = len(JetWeights._fields)
 
 
 def jet_core(
@@ -37,6 +41,19 @@ def jet_core(
     `projected` is [tokens, width], with the columns of `projection_layout`. Both pools are updated
     in place. The result is [tokens, heads · V].
     """
+    return _checked_core(projected, conv_state, state, out, backend, *weights, *batch)
+
+
+@replayed  # which takes no tuples
+def _checked_core(
+    projected: torch.Tensor,
+    conv_state: torch.Tensor,
+    state: torch.Tensor,
+    out: torch.Tensor | None,
+    backend: str | None,
+    *fields: Any,
+) -> torch.Tensor:
+    weights, batch = JetWeights(*fields[:_WEIGHT_FIELDS]), SequenceBatch(*fields[_WEIGHT_FIELDS:])
     check_tensor("projected", projected, ("tokens", "width"), FLOAT_DTYPES)
     device, same = projected.device, (projected.dtype,)
     check_state(state, ("heads", "V", "K"), device)

@@ -1,16 +1,15 @@
 """The Jet operators' `triton` and `hopper` backends: which kernels run, on what grid."""
 
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from shared_ops.jet import tuning
 from shared_ops.jet.batch import SequenceBatch
 from shared_ops.jet.core import JetWeights
 from shared_ops.jet.kernels.chunked import prepare_chunks, scan_chunks
-from shared_ops.jet.kernels.conv import advance_windows, convolve
+from shared_ops.jet.kernels.conv import activate, advance_windows, convolve
 from shared_ops.jet.kernels.decode import fused_step, generate_taps
 from shared_ops.jet.kernels.norm import normalize
 from shared_ops.jet.kernels.step import delta_step
@@ -76,11 +75,12 @@ def _state_constants(state: _Pool) -> tuning.Tuning:
 @cache
 def _convolver(
     device: torch.device, dtype: torch.dtype, windows: _Pool, features: int
-) -> tuple[Launcher, Launcher, int, int]:
+) -> tuple[Launcher, Launcher, Launcher, int, int]:
     channels, kept = windows.shape
     tiles = tuning.convolve(gpu_of(device), dtype, features, kept + 1)
     constants = _window_constants(windows) | {"CHANNELS": channels}
     return (
+        Launcher(activate, R=features, BLOCK_R=tuning.power_of_two(features), num_warps=2),
         Launcher(convolve, **constants, **tiles, R=features),
         Launcher(advance_windows, **constants, BLOCK_C=_WINDOW_CHANNELS),
         tiles["BLOCK_T"],
@@ -97,15 +97,17 @@ def dynamic_conv(
     batch: SequenceBatch,
     out: torch.Tensor,
 ) -> None:
-    x, features, weight = map(dense_rows, (x, F.silu(features), weight))
+    x, features, weight = map(dense_rows, (x, features, weight))
     plan = _batch(batch, x.shape[0])
-    launch, advance, block, channel_blocks = _convolver(
+    prepare, launch, advance, block, channel_blocks = _convolver(
         x.device, x.dtype, _pool(state), weight.shape[1]
     )
+    hidden = features.new_empty(features.shape)
+    prepare((plan.tokens,), features, hidden, features.stride(0))
     launch(
         (_blocks(plan.tokens, block) * channel_blocks,),
-        x, features, weight, bias.contiguous(), state, out, *plan.arguments, state.shape[0],
-        x.stride(0), features.stride(0), weight.stride(0), out.stride(0), state.stride(0),
+        x, hidden, weight, bias.contiguous(), state, out, *plan.arguments, state.shape[0],
+        x.stride(0), hidden.stride(0), weight.stride(0), out.stride(0), state.stride(0),
     )  # fmt: skip
     advance(
         (plan.sequences, _blocks(x.shape[1], _WINDOW_CHANNELS)),
@@ -147,7 +149,7 @@ def _run_chunks(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    gating: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None],
+    gating: tuple[Any, ...],
     state: torch.Tensor,
     batch: _Batch,
     out: torch.Tensor,
@@ -228,20 +230,28 @@ def gated_rms_norm(
 
 @cache
 def _decoder(
-    device: torch.device, dtype: torch.dtype, windows: _Pool, state: _Pool, features: int
-) -> tuple[Launcher, Launcher, int, int]:
+    device: torch.device,
+    dtype: torch.dtype,
+    windows: _Pool,
+    state: _Pool,
+    features: int,
+    hopper: bool,
+) -> tuple[Launcher, Launcher, int, int | None]:
+    """Also the first kernel's blocks of columns, and the tokens in a program: None for all."""
     gpu, (heads, value_dim, key_dim) = gpu_of(device), state.shape
     layout = projection_layout(heads, key_dim, value_dim, features)
-    overlap, tiles = tuning.overlaps_launches(gpu), tuning.generate_taps(gpu, dtype, features)
     channels, taps = windows.shape[0], windows.shape[1] + 1
+    overlap = tuning.overlaps_launches(gpu)
+    if hopper and tuning.taps_fit_registers(channels, features):
+        from shared_ops.jet.kernels.hopper_taps import hopper_generate_taps as kernel
+
+        tiles, block = tuning.HOPPER_TAPS, None
+    else:
+        kernel, tiles = generate_taps, tuning.generate_taps(gpu, dtype, features)
+        tiles, block = tiles | {"OVERLAP": overlap}, tiles["BLOCK_T"]
+    column = layout.features.start
     generate = Launcher(
-        generate_taps,
-        FEATURES_COLUMN=layout.features.start,
-        CHANNELS=channels,
-        R=features,
-        W=taps,
-        OVERLAP=overlap,
-        **tiles,
+        kernel, FEATURES_COLUMN=column, CHANNELS=channels, R=features, W=taps, **tiles
     )
     step = Launcher(
         fused_step,
@@ -256,7 +266,7 @@ def _decoder(
         **tuning.step(gpu, key_dim, value_dim),
         **({"launch_pdl": True} if overlap else {}),
     )
-    return generate, step, _blocks(channels * taps, tiles["BLOCK_N"]), tiles["BLOCK_T"]
+    return generate, step, _blocks(channels * taps, tiles["BLOCK_N"]), block
 
 
 def _decode(
@@ -266,17 +276,17 @@ def _decode(
     state: torch.Tensor,
     batch: _Batch,
     out: torch.Tensor,
+    hopper: bool,
 ) -> None:
-    """Takes no views of `projected`: each would cost microseconds of host time."""
     generator, bias, a_log, dt_bias, scale, eps = weights
     a_log, dt_bias, scale = a_log.contiguous(), dt_bias.contiguous(), scale.contiguous()
     generator, tokens, stride = dense_rows(generator), batch.tokens, projected.stride(0)
     generate, step, column_blocks, block = _decoder(
-        projected.device, projected.dtype, _pool(windows), _pool(state), generator.shape[1]
+        projected.device, projected.dtype, _pool(windows), _pool(state), generator.shape[1], hopper
     )
     taps = projected.new_empty(tokens * generator.shape[0])
     generate(
-        (column_blocks, _blocks(tokens, block)),
+        (column_blocks, _blocks(tokens, block or tokens)),
         projected, generator, bias.contiguous(), taps, tokens, stride, generator.stride(0),
     )  # fmt: skip
     step(
@@ -298,7 +308,7 @@ def jet_core(
 ) -> None:
     projected, plan = dense_rows(projected), _batch(batch, projected.shape[0])
     if plan.decoding and 0 < plan.tokens <= plan.sequences + _SPARE_DECODE_ROWS:
-        _decode(projected, weights, conv_state, state, plan, out)
+        _decode(projected, weights, conv_state, state, plan, out, hopper)
         return
     q, k, x, gate, features, decay, beta = (projected[:, part] for part in layout[:-1])
     dynamic_conv(x, features, weights.taps_weight, weights.taps_bias, conv_state, batch, out)

@@ -1,4 +1,7 @@
-"""Tile sizes for the Jet kernels, from the GPU and the layer's shape but never the token count."""
+"""Tile sizes for the Jet kernels, from the GPU and the layer's shape but never the token count.
+
+They were measured on an H100 with the rows of `benchmarks/jet_kernels.py`.
+"""
 
 from typing import Any
 
@@ -8,7 +11,8 @@ from shared_ops.runtime.devices import Gpu
 
 Tuning = dict[str, Any]
 
-HOPPER_PREPARE: Tuning = {"num_warps": 4, "maxnreg": 128}
+HOPPER_PREPARE: Tuning = {"num_warps": 4, "maxnreg": 168}
+HOPPER_TAPS: Tuning = {"BLOCK_T": 32, "BLOCK_N": 128, "num_warps": 8}
 HOPPER_SCAN: Tuning = {"BLOCK_V": 64, "num_warps": 4}
 _MIN_TILE = 16  # of a tensor-core product
 
@@ -32,24 +36,23 @@ def overlaps_launches(gpu: Gpu) -> bool:
 
 
 def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int) -> Tuning:
-    block_w = power_of_two(taps)
-    if dtype == torch.float32:
-        tokens, columns, depth, warps = 32, 128, 32, 4
-    else:
-        tokens, columns, depth, warps = 128, 256, 64, 8
-    channels = max(_MIN_TILE, columns // block_w)
-    columns = channels * taps
-    depth = _tile(
-        features,
-        min(depth, power_of_two(gpu.shared_memory // (4 * (tokens + columns) * dtype.itemsize))),
-    )
+    wide = dtype == torch.float32
+    tokens, columns, depth, warps = (32, 128, 32, 4) if wide else (128, 256, 64, 8)
+    channels = max(_MIN_TILE, columns // power_of_two(taps))
+    bytes_per_depth = (tokens + channels * taps) * dtype.itemsize
+    deepest = power_of_two(gpu.shared_memory // (4 * bytes_per_depth))  # leaves two stages
+    depth = _tile(features, min(depth, deepest))
     return {
         "BLOCK_T": tokens,
         "BLOCK_C": channels,
         "BLOCK_R": depth,
         "num_warps": warps,
-        "num_stages": _stages(gpu, (tokens + columns) * depth * dtype.itemsize, 3),
+        "num_stages": _stages(gpu, bytes_per_depth * depth, 3),
     }
+
+
+def taps_fit_registers(channels: int, features: int) -> bool:
+    return channels % HOPPER_TAPS["BLOCK_N"] == 0 and features <= 512
 
 
 def generate_taps(gpu: Gpu, dtype: torch.dtype, features: int) -> Tuning:
@@ -71,7 +74,7 @@ def _three_to_a_multiprocessor(gpu: Gpu) -> Tuning:
 
 def step(gpu: Gpu, key_dim: int, value_dim: int) -> Tuning:
     block_k = max(min(32, power_of_two(key_dim)), power_of_two(key_dim) // 4)
-    rows = max(16, 8192 // power_of_two(key_dim))
+    rows = max(16, power_of_two(6144 // key_dim + 1) // 2)  # up to 48 values a thread
     return {
         "BLOCK_K": block_k,
         "BLOCK_V": min(rows, 64, power_of_two(value_dim)),
@@ -84,7 +87,7 @@ def step(gpu: Gpu, key_dim: int, value_dim: int) -> Tuning:
 
 def chunks(gpu: Gpu, dtype: torch.dtype, key_dim: int, hopper: bool) -> Tuning:
     """What `prepare_chunks` and `scan_chunks` must agree on."""
-    block_k = _tile(key_dim, key_dim * 2)
+    block_k = max(_MIN_TILE, power_of_two(key_dim))
     split = block_k >= 4 * _MIN_TILE and key_dim <= block_k * 3 // 4
     if gpu.arch == 90 and not hopper and dtype != torch.float32:
         # ptxas miscompiles wgmma when Triton reuses one address for tiles of two swizzle widths.

@@ -20,6 +20,14 @@ def _sequences_of(token, cu_seqlens, sequences):
 
 
 @batch_kernel
+def activate(features, out, stride, R: tl.constexpr, BLOCK_R: tl.constexpr):
+    """The features' silu, once instead of once for each block of channels."""
+    token, r = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_R)
+    values = tl.load(features + token * stride + r, mask=r < R, other=0.0).to(tl.float32)
+    tl.store(out + token * R + r, narrow(silu(values), out.dtype.element_ty), mask=r < R)
+
+
+@batch_kernel
 def convolve(
     x, features, weight, bias, windows, out, cu_seqlens, state_slots, has_state,
     tokens, sequences, slots,

@@ -13,6 +13,16 @@ batch_kernel = gluon.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignmen
 
 
 @gluon.jit
+def key_columns(TILE_INDEX: gl.constexpr, BLOCK_K: gl.constexpr):
+    """Where a tile's queries and keys start in a scratch row. Reads and writes come first.
+
+    Unlike the portable order, this one keeps every tile within whole cache lines.
+    """
+    queries: gl.constexpr = 2 * (TILE + TILE_INDEX * BLOCK_K)
+    return queries, queries + (BLOCK_K >> TILE_INDEX)
+
+
+@gluon.jit
 def new_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr):
     layout: gl.constexpr = gl.NVMMASharedLayout(128 if WIDTH >= 64 else 64, 16)
     return gl.allocate_shared_memory(dtype, [COUNT, TILE, WIDTH], layout)

@@ -1,6 +1,6 @@
 """`prepare_chunks` on sm90, for chunks of 64 tokens in 16 bits.
 
-Explicit layouts halve the portable kernel's instructions, and let every load start at once.
+Explicit layouts spare the portable kernel's conversions, and let every load start at once.
 """
 
 from triton.experimental import gluon
@@ -18,6 +18,7 @@ from shared_ops.jet.kernels.hopper_common import (
     TILE,
     VECTOR,
     batch_kernel,
+    key_columns,
     new_tiles,
     operand,
     tile_rows,
@@ -146,13 +147,13 @@ def hopper_prepare_chunks(
     keys = _unit_rows(keys, raw)
     for i in gl.static_range(KEY_TILES):
         tiles[i].index(0).store(keys[i].to(dtype))
-        _store(scratch + keys_width + i * BLOCK_K, stride, count, keys[i], _LANES)
+        _store(scratch + key_columns(i, BLOCK_K)[1], stride, count, keys[i], _LANES)
     queries = _unit_rows(queries, raw)
     barrier()
     gamma = gl.exp2(running.load(gl.SliceLayout(1, queries[0].type.layout)))[:, None]
     for i in gl.static_range(KEY_TILES):
         tiles[i].index(1).store(queries[i].to(dtype))
-        _store(scratch + i * BLOCK_K, stride, count, queries[i] * gamma, _LANES)
+        _store(scratch + key_columns(i, BLOCK_K)[0], stride, count, queries[i] * gamma, _LANES)
     _publish()
     key_products, query_products = _against_keys(tiles, 0), _against_keys(tiles, 1)
 
@@ -168,5 +169,5 @@ def hopper_prepare_chunks(
     reads = warpgroup_mma(scores, squares.index(1), gl.zeros_like(inverse), use_acc=False)
     strength_across = strengths.load(across)[None, :]
     writes = gl.exp2(total - running.load(down))[:, None] * inverse * strength_across
-    _store(scratch + 2 * keys_width, stride, count, reads * strength_across, 8)
-    _store(scratch + 2 * keys_width + TILE, stride, count, writes, 8)
+    _store(scratch, stride, count, reads * strength_across, 8)
+    _store(scratch + TILE, stride, count, writes, 8)

@@ -23,6 +23,7 @@ from shared_ops.jet.kernels.hopper_common import (
     TILE,
     VECTOR,
     batch_kernel,
+    key_columns,
     new_tiles,
     operand,
     tile_rows,
@@ -82,11 +83,12 @@ def _move(
         if left > 0:
             row = scratch + first * stride
             _copy(ring.rows.index(stage), v + first * v_stride, v_stride, left)
+            _copy(ring.reads.index(stage), row, stride, left)
+            _copy(ring.writes.index(stage), row + TILE, stride, left)
             for i in gl.static_range(len(ring.keys)):
-                _copy(ring.queries[i].index(stage), row + i * TILE, stride, left)
-                _copy(ring.keys[i].index(stage), row + KEYS_WIDTH + i * TILE, stride, left)
-            _copy(ring.reads.index(stage), row + 2 * KEYS_WIDTH, stride, left)
-            _copy(ring.writes.index(stage), row + 2 * KEYS_WIDTH + TILE, stride, left)
+                queries, keys = key_columns(i, ring.keys[0].shape[2])
+                _copy(ring.queries[i].index(stage), row + queries, stride, left)
+                _copy(ring.keys[i].index(stage), row + keys, stride, left)
             async_load(ring.gammas.index(stage), decays + first * HEADS + gl.arange(0, TILE, _FLAT))
             async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
 
