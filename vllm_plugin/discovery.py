@@ -23,14 +23,18 @@ def vllm_is(releases: SpecifierSet) -> bool:
     return Version(vllm_version()).base_version in releases
 
 
+def version_refusal() -> str | None:
+    return None if vllm_is(SUPPORTED) else f"it needs vLLM 0.35, and this is {vllm_version()}"
+
+
 def is_ours(platform: object) -> bool:
     return f"{type(platform).__module__}.{type(platform).__name__}" == names.PLATFORM_CLASS
 
 
 def reason_to_stay_off() -> str | None:
     """Why the CPU platform must not activate, or None where vLLM would have no device."""
-    if not vllm_is(SUPPORTED):
-        return f"it needs vLLM 0.35, and this is {vllm_version()}"
+    if refusal := version_refusal():
+        return refusal
     from vllm.platforms import builtin_platform_plugins
 
     if other := _other_active_plugin():

@@ -33,7 +33,7 @@ def register() -> None:
     if registrations:
         return
     left_out = _features_left_out()
-    version_reason = f"it needs vLLM 0.35, and this is {discovery.vllm_version()}"
+    version_reason = discovery.version_refusal()
     registrations.update(dict.fromkeys(_FEATURES, version_reason))
     notices = [f"left out {', '.join(left_out)}: {version_reason}"] if left_out else []
     for feature, target in _FEATURES.items():

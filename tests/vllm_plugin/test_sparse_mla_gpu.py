@@ -72,7 +72,7 @@ def test_whole_graphs_for_mixed_batches_in_float16():
     family, graphs = "glm_moe_dsa", {"cudagraph_mode": "FULL"}
     options = {"compilation_config": graphs, "dtype": "float16", "block_size": 16}
     with Engine(checkpoint(family), **OPTIONS | options) as engine:
-        check(engine, family)
+        check(engine, family, dtype=torch.float16)
 
 
 def test_the_real_top_k_and_head_counts():
