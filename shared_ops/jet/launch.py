@@ -241,14 +241,14 @@ def _decoder(
     gpu, (heads, value_dim, key_dim) = gpu_of(device), state.shape
     layout = projection_layout(heads, key_dim, value_dim, features)
     channels, taps = windows.shape[0], windows.shape[1] + 1
-    overlap = tuning.overlaps_launches(gpu)
-    if hopper and tuning.taps_fit_registers(channels, features):
+    overlap = hopper and tuning.taps_fit_registers(channels, features)
+    if overlap:
         from shared_ops.jet.kernels.hopper_taps import hopper_generate_taps as kernel
 
         tiles, block = tuning.HOPPER_TAPS, None
     else:
         kernel, tiles = generate_taps, tuning.generate_taps(gpu, dtype, features)
-        tiles, block = tiles | {"OVERLAP": overlap}, tiles["BLOCK_T"]
+        block = tiles["BLOCK_T"]
     column = layout.features.start
     generate = Launcher(
         kernel, FEATURES_COLUMN=column, CHANNELS=channels, R=features, W=taps, **tiles

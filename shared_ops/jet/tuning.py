@@ -30,11 +30,6 @@ def _stages(gpu: Gpu, stage_bytes: int, most: int, reserved: int = 0) -> int:
     return max(1, min(most, (gpu.shared_memory - reserved) // stage_bytes))
 
 
-def overlaps_launches(gpu: Gpu) -> bool:
-    """Whether a kernel can start before the one ahead of it has finished."""
-    return gpu.arch >= 90
-
-
 def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int) -> Tuning:
     wide = dtype == torch.float32
     tokens, columns, depth, warps = (32, 128, 32, 4) if wide else (128, 256, 64, 8)
@@ -63,7 +58,7 @@ def generate_taps(gpu: Gpu, dtype: torch.dtype, features: int) -> Tuning:
         "BLOCK_N": columns,
         "BLOCK_R": depth,
         "num_warps": 4,
-        "num_stages": _stages(gpu, (tokens + columns) * depth * dtype.itemsize, 5, reserved=8192),
+        "num_stages": _stages(gpu, (tokens + columns) * depth * dtype.itemsize, 3, reserved=8192),
     }
 
 

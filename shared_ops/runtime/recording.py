@@ -1,6 +1,7 @@
 """Watching one call of an operator, to learn the allocations and launches that it amounts to."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,12 @@ _aten = torch.ops.aten
 _ALLOCATORS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
 # A replay holds every allocation at once, so a call that allocates in a loop is not replayed.
 _MAX_ALLOCATIONS = 12
+STREAM_POSITION = 3
 
 
 class Step(NamedTuple):
-    kernel: Any  # compiled
-    grid: tuple[int, ...]
-    values: list[Any]
+    launch: Callable[..., None]  # Triton's launcher of a compiled kernel
+    values: list[Any]  # its arguments, but for the stream and the pointers
     pointers: list[tuple[int, int, int]]  # position in `values`, buffer, offset in bytes
 
 
@@ -27,7 +28,7 @@ class Recipe(NamedTuple):
 
     allocations: list[tuple[Any, ...]]  # shape, strides, dtype
     steps: list[Step]
-    result: int | tuple[int, ...] | None  # buffers
+    pick_result: Callable[[list[torch.Tensor]], Any] | None
 
 
 class _Recorder(TorchDispatchMode):
@@ -69,6 +70,8 @@ class _Recorder(TorchDispatchMode):
 
     def launcher_ran(self, kernel: Any, grid: tuple[int, ...], args: list[Any]) -> None:
         self.unexplained_launches -= 1
+        stream = metadata = hook = None
+        args = [*grid, stream, kernel.function, kernel.packed_metadata, metadata, hook, hook, *args]
         pointers = []
         for position, value in enumerate(args):
             if isinstance(value, torch.Tensor):
@@ -79,21 +82,20 @@ class _Recorder(TorchDispatchMode):
                 offset = value.data_ptr() - self.buffers[buffer].data_ptr()
                 pointers.append((position, buffer, offset))
                 args[position] = 0
-        self.steps.append(Step(kernel, grid, args, pointers))
+        self.steps.append(Step(kernel.run, args, pointers))
 
     def recipe(self, result: Any) -> Recipe | None:
         if not (self.replayable and self.steps) or self.unexplained_launches:
             return None
         if result is None:
             return Recipe(self.allocations, self.steps, None)
-        several = type(result) is tuple
         numbers = []
-        for tensor in result if several else (result,):
+        for tensor in result if type(result) is tuple and len(result) > 1 else (result,):
             number, _ = self.sources.get(id(tensor), (None, None))
             if number is None or _layout(tensor) != _layout(self.buffers[number]):
                 return None
             numbers.append(number)
-        return Recipe(self.allocations, self.steps, tuple(numbers) if several else numbers[0])
+        return Recipe(self.allocations, self.steps, itemgetter(*numbers))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -11,13 +11,15 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from shared_ops.runtime.devices import triton_is_interpreted, triton_refusal
-from shared_ops.runtime.recording import Recipe, record
+from shared_ops.runtime.recording import STREAM_POSITION, Recipe, record
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_SIGNATURES = 512
 _SCALARS = {int, float, bool, str, type(None)}
+# Inductor's allocator takes a quarter of the time of `new_empty`.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
@@ -35,8 +37,8 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         signature: list[Any] = [*kwargs]
         tensors, addresses = [], []
         for value in (*args, *kwargs.values()):
-            if type(value) in _SCALARS:
-                signature += (type(value), value)
+            if (kind := type(value)) in _SCALARS:
+                signature += (kind, value)
             elif isinstance(value, torch.Tensor) and value.is_cuda:
                 tensors.append(value)
                 addresses.append(address := value.data_ptr())
@@ -48,7 +50,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
         entry = known.get(key := tuple(signature), "new")
-        if isinstance(entry, Recipe):
+        if type(entry) is Recipe:
             return _replay(entry, tensors, addresses, device)
         # The first call compiles and warms up, so the second is the one recorded.
         if entry == "seen" and _can_record(tensors[0].device):
@@ -69,19 +71,15 @@ def _can_record(device: torch.device) -> bool:
 
 
 def _replay(recipe: Recipe, buffers: list[torch.Tensor], addresses: list[int], device: int) -> Any:
-    # Inductor's allocator takes a quarter of the time of `new_empty`.
-    allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    for allocation in recipe.allocations:
-        buffers.append(buffer := allocate(*allocation))
+    allocations, steps, pick_result = recipe
+    for allocation in allocations:
+        buffers.append(buffer := _allocate(*allocation))
         addresses.append(buffer.data_ptr())
     stream = torch._C._cuda_getCurrentRawStream(device)
-    for kernel, grid, template, pointers in recipe.steps:
+    for launch, template, pointers in steps:
         values = template.copy()
+        values[STREAM_POSITION] = stream
         for position, number, offset in pointers:
             values[position] = addresses[number] + offset
-        kernel.run(
-            *grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *values
-        )
-    if isinstance(recipe.result, tuple):
-        return tuple([buffers[number] for number in recipe.result])
-    return None if recipe.result is None else buffers[recipe.result]
+        launch(*values)
+    return pick_result(buffers) if pick_result else None

@@ -19,3 +19,10 @@ class AttentionCall(NamedTuple):
     out: torch.Tensor
     max_logits: torch.Tensor
     lse: torch.Tensor
+
+    def of_tokens(self, start: int, end: int) -> "AttentionCall":
+        if end - start == len(self.q):
+            return self
+        names = ("q", "indices", "topk_length", "out", "max_logits", "lse")
+        tensors = {name: getattr(self, name) for name in names}
+        return self._replace(**{n: t[start:end] for n, t in tensors.items() if t is not None})

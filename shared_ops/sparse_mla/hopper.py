@@ -29,7 +29,7 @@ def _plan(
     tiling = Tiling(16 if heads <= 16 else 32, 64, 4, 2, 1)
     return Plan(
         sparse_mla_narrow, tiling, device, True,
-        BLOCK_H=tiling.heads, TILES=8 if fp8 else 10, **constants,
+        BLOCK_H=tiling.heads, GATHER_WARPS=8 if fp8 else 4, **constants,
     )  # fmt: skip
 
 

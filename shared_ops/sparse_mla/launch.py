@@ -44,22 +44,31 @@ class Plan:
         self._warm: set[tuple[torch.dtype, bool]] = set()
 
     def run(self, call: AttentionCall) -> None:
+        tokens, heads, _ = call.q.shape
+        topk, head_blocks = call.indices.shape[-1], -(-heads // self._tiling.heads)
+        whole = tokens
+        if topk > self._tiling.rows and not call.batch_invariant:
+            whole = tuning.unsplit_tokens(tokens, head_blocks, self._capacity)
+        if whole:
+            self._launch(call.of_tokens(0, whole), head_blocks, max(topk, 1))
+        if whole < tokens:
+            programs = (tokens - whole) * head_blocks
+            size = tuning.split_size(programs, self._capacity, topk, self._tiling.rows)
+            self._launch(call.of_tokens(whole, tokens), head_blocks, size)
+
+    def _launch(self, call: AttentionCall, head_blocks: int, size: int) -> None:
         q, indices, out = dense_rows(call.q), dense_rows(call.indices), call.out
         lengths = None if call.topk_length is None else dense_rows(call.topk_length)
         sink = None if call.attn_sink is None else dense_rows(call.attn_sink)
         tokens, heads, _ = q.shape
         topk = indices.shape[-1]
-        programs = tokens * -(-heads // self._tiling.heads)
-        size, splits, parts = topk, 1, out
-        if topk and not call.batch_invariant:
-            size = tuning.split_size(programs, self._capacity, topk, self._tiling.rows)
-            splits = -(-topk // size)
+        splits, parts = max(1, -(-topk // size)), out
         if splits > 1:
             parts = q.new_empty(tokens * heads * splits * _PART_SIZE)
         slot_count, _, page_stride, row_stride = paging(call.kv)
         out_strides = out.stride()[:2]
         self._attend(
-            (programs, splits), q, call.kv, indices, lengths, sink,
+            (tokens * head_blocks, splits), q, call.kv, indices, lengths, sink,
             out, call.max_logits, call.lse, parts,
             call.sm_scale, heads, topk, size, slot_count,
             *q.stride()[:2], page_stride, row_stride, indices.stride(0), *out_strides,

@@ -1,11 +1,11 @@
 """Tile sizes and the split of the top-k. `python -m benchmarks` measured those for sm90."""
 
-from functools import cache
 from typing import NamedTuple
 
 from shared_ops.runtime.devices import Gpu
 
 MAX_SPLITS = 32
+_MAX_WAVES_WITH_A_TAIL = 4  # past this, the tail gains less than its launches cost
 
 
 class Tiling(NamedTuple):
@@ -22,24 +22,20 @@ def portable_tiling(gpu: Gpu, heads: int, fp8: bool) -> Tiling:
         return Tiling(16, 16, 4, 2, 1)
     # With no more rows than heads, Triton has every warp repeat the whole first product.
     if heads > 16 and gpu.shared_memory > 160_000:
-        return Tiling(32, 64, 8, 2, 1 if fp8 else gpu.shared_memory // 115_000)
+        return Tiling(32, 64, 8 if fp8 else 4, 2, 1 if fp8 else gpu.shared_memory // 115_000)
     return Tiling(16, 32, 4, 2, 2 if fp8 else gpu.shared_memory // 57_000)
 
 
+def unsplit_tokens(tokens: int, head_blocks: int, capacity: int) -> int:
+    """The leading tokens that run whole. The rest would leave most of a last wave idle."""
+    waves, rest = divmod(tokens * head_blocks, capacity)
+    if 2 * rest > capacity or waves > _MAX_WAVES_WITH_A_TAIL:
+        return tokens
+    return waves * capacity // head_blocks if rest else tokens
+
+
 def split_size(programs: int, capacity: int, topk: int, rows: int) -> int:
-    """The columns that one program takes, so that few tokens still fill the GPU."""
-    tiles = max(1, -(-topk // rows))
-    if programs >= 2 * capacity:
-        return tiles * rows
-    return rows * _fastest_split(programs, capacity, tiles)
-
-
-@cache
-def _fastest_split(programs: int, capacity: int, tiles: int) -> int:
-    def cost(size: int) -> int:
-        # In tiles: a program costs about 3 to start and finish, and the merge 2.
-        splits = -(-tiles // size)
-        waves = -(-programs * splits // capacity)
-        return waves * (size + 3) + 2 * (splits > 1)
-
-    return min((-(-tiles // splits) for splits in range(1, MAX_SPLITS + 1)), key=cost)
+    """The columns that one program takes, so that these few fill the GPU once."""
+    tiles = -(-topk // rows)
+    splits = max(1, min(capacity // programs, MAX_SPLITS))
+    return rows * -(-tiles // splits)

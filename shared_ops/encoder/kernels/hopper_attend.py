@@ -46,12 +46,6 @@ def _turn(ACTION: gl.constexpr, WARPGROUP: gl.constexpr, X: gl.constexpr):
 
 
 @gluon.jit
-def _fence(X: gl.constexpr):
-    if not X & 2:
-        fence_async_shared()
-
-
-@gluon.jit
 def _start_logits(channel, q_slot, k_slot, SPLIT: gl.constexpr):
     logits = _zeros(channel.k.main.shape[1])
     for part in gl.static_range(2 if SPLIT else 1):
@@ -79,14 +73,21 @@ def _add_values(main, rest, weights, ring, slot, SPLIT: gl.constexpr):
 
 
 @gluon.jit
+def _weigh(logits, scale, peak):
+    """The softmax's numerators, and each row's sum of them."""
+    exponentials = gl.exp2(logits * scale - peak[:, None])
+    return exponentials, gl.sum(exponentials, 1)
+
+
+@gluon.jit
 def _scaled(tile, factors):
     layout: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
     return tile * gl.convert_layout(factors, layout, assert_trivial=True)[:, None]
 
 
 @gluon.jit
-def _store(ptr, stride, rows, tile, FIRST: gl.constexpr, D: gl.constexpr, X: gl.constexpr):
-    layout: gl.constexpr = tile.type.layout if X & 4 else row_layout(tile.shape[1])
+def _store(ptr, stride, rows, tile, FIRST: gl.constexpr, D: gl.constexpr):
+    layout: gl.constexpr = row_layout(tile.shape[1])
     row = gl.arange(0, QUERIES, gl.SliceLayout(1, layout))[:, None]
     column = FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
     tile = gl.convert_layout(tile.to(ptr.dtype.element_ty), layout)
@@ -101,9 +102,10 @@ def _attend(
     """One job's result, as its main and remaining columns."""
     dtype: gl.constexpr = channel.q.main.dtype
     BLOCK_K: gl.constexpr = channel.k.main.shape[1]
+    LIMIT: gl.constexpr = 2.0**15
 
     k_slot = take(channel.k, first_ticket)
-    _fence(X)
+    fence_async_shared()
     logits = warpgroup_mma_wait(0, [_start_logits(channel, q_slot, k_slot, SPLIT)])
     arrive(channel.k.empty, k_slot)
     column = gl.arange(0, BLOCK_K, gl.SliceLayout(0, _product_layout(BLOCK_K)))[None, :]
@@ -112,35 +114,50 @@ def _attend(
     # otherwise 32 registers would hold it.
     logits = gl.where((column & ~6) < ragged - (column & 6), logits, -float("inf"))
     peak = gl.where(keys > 0, gl.max(logits, 1) * scale, 0.0)  # [QUERIES], in base 2
-    exponentials = gl.exp2(logits * scale - peak[:, None])
-    total = gl.sum(exponentials, 1)
-    weights = exponentials.to(dtype)
+    exponentials, total = _weigh(logits, scale, peak)
     main, rest = _zeros(channel.v.main.shape[2]), _zeros(channel.v.rest.shape[2])
 
     for ticket in range(first_ticket + 1, end_ticket):
+        weights = exponentials.to(dtype)
         v_slot, k_slot = take(channel.v, ticket - 1), take(channel.k, ticket)
-        _fence(X)
+        fence_async_shared()
         _turn("sync", INDEX, X)
         # The weights are spent before the next logits arrive: the registers cannot hold both.
         main, rest = _add_values(main, rest, weights, channel.v, v_slot, SPLIT)
         pending = _start_logits(channel, q_slot, k_slot, SPLIT)
         _turn("arrive", NEXT, X)
         logits = warpgroup_mma_wait(0, [pending])
-        arrive(channel.k.empty, k_slot)
-        mbarrier.arrive(channel.v.empty.index(v_slot))
+        if X & 8:
+            exponentials, added = _weigh(logits, scale, peak)
+            if gl.max(added, 0) > LIMIT:
+                logits = warpgroup_mma_wait(0, [_start_logits(channel, q_slot, k_slot, SPLIT)])
+                new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
+                decay = gl.exp2(peak - new_peak)
+                peak = new_peak
+                exponentials, added = _weigh(logits, scale, peak)
+                total *= decay
+                main = _scaled(main, decay)
+                if SPLIT:
+                    rest = _scaled(rest, decay)
+            total += added
+            arrive(channel.k.empty, k_slot)
+            mbarrier.arrive(channel.v.empty.index(v_slot))
+        else:
+            arrive(channel.k.empty, k_slot)
+            mbarrier.arrive(channel.v.empty.index(v_slot))
 
-        new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
-        decay = gl.exp2(peak - new_peak)
-        peak = new_peak
-        exponentials = gl.exp2(logits * scale - peak[:, None])
-        total = total * decay + gl.sum(exponentials, 1)
-        weights = exponentials.to(dtype)
-        main = _scaled(main, decay)
-        if SPLIT:
-            rest = _scaled(rest, decay)
+            new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
+            decay = gl.exp2(peak - new_peak)
+            peak = new_peak
+            exponentials = gl.exp2(logits * scale - peak[:, None])
+            total = total * decay + gl.sum(exponentials, 1)
+            main = _scaled(main, decay)
+            if SPLIT:
+                rest = _scaled(rest, decay)
 
+    weights = exponentials.to(dtype)
     v_slot = take(channel.v, end_ticket - 1)
-    _fence(X)
+    fence_async_shared()
     main, rest = _add_values(main, rest, weights, channel.v, v_slot, SPLIT)
     arrive(channel.v.empty, v_slot)
     inverse = gl.where(keys > 0, 1 / total, 0.0)
@@ -168,9 +185,9 @@ def attend_jobs(
                 channel, q_slot, kv_ticket, end_ticket, keys, scale, SPLIT, INDEX, NEXT, X
             )
             job_ptr = out_ptr + read_note(channel, q_slot, OUT_ROW) * D
-            _store(job_ptr, HEADS * D, rows, main, 0, D, X)
+            _store(job_ptr, HEADS * D, rows, main, 0, D)
             if SPLIT:
-                _store(job_ptr, HEADS * D, rows, rest, MAIN, D, X)
+                _store(job_ptr, HEADS * D, rows, rest, MAIN, D)
         else:  # the segment ends before this warpgroup's queries
             for ticket in range(kv_ticket, end_ticket):
                 arrive(channel.k.empty, take(channel.k, ticket))

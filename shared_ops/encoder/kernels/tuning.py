@@ -61,7 +61,7 @@ def choose_pipeline(head_size: int, longest: int) -> Pipeline:
     if longest <= _SHORT:
         return Pipeline(2, 1, 64, 3 if head_size <= 80 else 2, 168)
     if head_size <= 80:
-        return Pipeline(1, 3, 128, 3, 144, 1)
+        return Pipeline(1, 3, 128, 3, 144, 9)
     if head_size <= 96:
-        return Pipeline(1, 3, 128, 2, 152, 1)
-    return Pipeline(1, 2, 128, 2, 216, 1)
+        return Pipeline(1, 3, 128, 2, 152, 9)
+    return Pipeline(1, 2, 128, 2, 216, 9)

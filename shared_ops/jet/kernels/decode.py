@@ -1,6 +1,6 @@
 """A Jet layer's decode step in two launches: the taps' product, then everything else.
 
-With OVERLAP the second starts while the first still runs, and fetches state in the meantime.
+With OVERLAP the second starts while `hopper_generate_taps` runs, and fetches state meanwhile.
 """
 
 import triton.language as tl
@@ -21,11 +21,9 @@ from shared_ops.runtime.triton_helpers import dot, narrow
 def generate_taps(
     projected, weight, bias, taps, tokens, stride, weight_stride,
     FEATURES_COLUMN: tl.constexpr, CHANNELS: tl.constexpr, R: tl.constexpr, W: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
     """Fill taps, [tokens, W, channels]. The weight is on the product's long side."""
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
     dtype: tl.constexpr = taps.dtype.element_ty
     token = (tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)
     column = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]

@@ -21,7 +21,7 @@ LOWEST_LOGIT = tl.constexpr(-1e30)
 
 # Arguments that change from batch to batch, and must not trigger a compilation.
 UNSPECIALIZED = ("heads", "topk", "split_size", "slot_count", "indices_stride")
-UNALIGNED = ("indices", "topk_length", "attn_sink")
+UNALIGNED = ("indices", "topk_length", "attn_sink", "max_logits", "lse")
 
 
 @triton.jit

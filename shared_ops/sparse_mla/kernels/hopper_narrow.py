@@ -24,31 +24,44 @@ from shared_ops.sparse_mla.kernels.common import (
     output_rows,
     program_place,
 )
-from shared_ops.sparse_mla.kernels.hopper_gather import (
+from shared_ops.sparse_mla.kernels.hopper_gather import gather
+from shared_ops.sparse_mla.kernels.hopper_ring import (
+    MATRIX_LAYOUT,
     ROWS,
+    STAGES,
     TILE_LAYOUT,
     Selection,
     await_half,
     await_queries,
     count_steps,
-    gather,
     new_ring,
     signal,
     start_loading_queries,
     tile_of,
 )
 
+_WARPS = gl.constexpr(4)
 _STORE_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 
 
 @gluon.jit
-def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, FP8: gl.constexpr):
-    """[ROWS, heads], and each group's scales if there are any."""
-    stage = step % ring.ropes.shape[0]
+def _logits(
+    queries,
+    q_rope,
+    ring,
+    step,
+    zeros,
+    HAS_ROPE: gl.constexpr,
+    FP8: gl.constexpr,
+):
+    """[ROWS, heads], the rows' biases, and each group's scales if there are any."""
+    stage = step % STAGES
+    # With 32 heads the products are the bottleneck, and a second wait costs 4% more than it hides.
+    BY_HALVES: gl.constexpr = FP8 or zeros.shape[1] == 16
     logits, products, scales = zeros, (), ()
     for group in gl.static_range(GROUPS):
-        if group % 2 == 0:
-            await_half(ring, step, group // 2)
+        if group == 0 or (group == 2 and BY_HALVES):
+            await_half(ring, step, group // 2 if BY_HALVES else 1)
         keys = tile_of(ring, step, group)
         query = queries.index(group).permute((1, 0))
         if FP8:
@@ -62,6 +75,7 @@ def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, FP8: gl.
         for group in gl.static_range(GROUPS):
             vector = ring.scales.index(stage).slice(group, 1).permute((1, 0))
             scales += (vector.load(zeros.type.layout),)
+    biases = ring.biases.index(stage).load(gl.SliceLayout(1, zeros.type.layout))[:, None]
     products = warpgroup_mma_wait(0, deps=(logits,) + products)  # noqa: RUF005
     if FP8:
         logits = products[0]
@@ -69,7 +83,17 @@ def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, FP8: gl.
             logits += products[group + 1] * scales[group]
     else:
         logits = products
-    return logits, scales
+    return logits, biases, scales
+
+
+@gluon.jit
+def _raise_top(top, logits, maxima):
+    """A maximum over the rows with one barrier, where `gl.max` takes two."""
+    maxima.store(gl.max(logits.reshape([_WARPS, ROWS // _WARPS, top.shape[1]]), 1))
+    barrier()
+    for warp in gl.static_range(_WARPS):
+        top = gl.maximum(top, maxima.slice(warp, 1).load(top.type.layout))
+    return top
 
 
 @gluon.jit
@@ -82,19 +106,19 @@ def _attend(
         scaled_weights = gl.allocate_shared_memory(
             queries.dtype, [GROUPS, heads, ROWS], TILE_LAYOUT
         )
-    top = gl.full([heads], LOWEST_LOGIT, gl.float32, gl.SliceLayout(0, layout))
+    maxima = gl.allocate_shared_memory(gl.float32, [_WARPS, heads], MATRIX_LAYOUT)
+    top = gl.full([1, heads], LOWEST_LOGIT, gl.float32, layout)
     zeros = gl.zeros([ROWS, heads], gl.float32, layout)
     totals = zeros  # summing over rows crosses warps, so it waits until the end
     empty = gl.zeros([GROUP, heads], gl.float32, layout)
     sums = (empty, empty, empty, empty)
     await_queries()
     for step in range(steps):
-        stage = step % ring.ropes.shape[0]
-        logits, scales = _logits(queries, q_rope, ring, step, zeros, HAS_ROPE, FP8)
-        logits = logits * scale + ring.biases.index(stage).load(gl.SliceLayout(1, layout))[:, None]
-        new_top = gl.maximum(top, gl.max(logits, 0))
-        decay = gl.exp2(top - new_top)[None, :]
-        weights = gl.exp2(logits - new_top[None, :])
+        stage = step % STAGES
+        logits, biases, scales = _logits(queries, q_rope, ring, step, zeros, HAS_ROPE, FP8)
+        logits = logits * scale + biases
+        new_top = _raise_top(top, logits, maxima)
+        decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top)
         top, totals = new_top, totals * decay + weights
         if FP8:
             for group in gl.static_range(GROUPS):
@@ -116,7 +140,7 @@ def _attend(
         done = warpgroup_mma_wait(0, deps=pending)
         sums = (done[0], done[1], done[2], done[3])
         signal(ring.released.index(stage))
-    return sums[0], sums[1], sums[2], sums[3], top, gl.sum(totals, 0)
+    return sums[0], sums[1], sums[2], sums[3], gl.max(top, 0), gl.sum(totals, 0)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED, do_not_specialize_on_alignment=UNALIGNED)
@@ -126,23 +150,24 @@ def sparse_mla_narrow(
     q_token_stride, q_head_stride, page_stride, row_stride, indices_stride,
     out_token_stride, out_head_stride,
     HAS_ROPE: gl.constexpr, FP8: gl.constexpr, D_V: gl.constexpr, PAGE_SIZE: gl.constexpr,
-    BLOCK_H: gl.constexpr, TILES: gl.constexpr,
+    BLOCK_H: gl.constexpr, GATHER_WARPS: gl.constexpr,
 ):  # fmt: skip
     token, first_head, start, end = program_place(heads, topk, split_size, topk_length, BLOCK_H)
     queries, q_rope = start_loading_queries(
         q + token * q_token_stride, first_head, heads, q_head_stride, BLOCK_H, HAS_ROPE
     )
-    ring = new_ring(queries.dtype, TILES, 1)
+    ring = new_ring(queries.dtype, 6 if FP8 and BLOCK_H > 16 else 8, 1, GATHER_WARPS)
     indices += token * indices_stride
     selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
     steps = count_steps(selection)
+    GATHER_REGISTERS: gl.constexpr = 168 if GATHER_WARPS == 4 else 112
     results = gl.warp_specialize(
         [
             (_attend, (queries, q_rope, ring, steps, sm_scale * LOG2_E, HAS_ROPE, FP8)),
-            (gather, (ring, selection, steps, HAS_ROPE, PAGE_SIZE)),
+            (gather, (ring, selection, steps, HAS_ROPE, PAGE_SIZE, gl.constexpr(False))),
         ],
-        [4],
-        [168],
+        [GATHER_WARPS],
+        [GATHER_REGISTERS],
     )
 
     top, total = results[GROUPS], results[GROUPS + 1]

@@ -26,23 +26,24 @@ from shared_ops.sparse_mla.kernels.common import (
     output_rows,
     program_place,
 )
-from shared_ops.sparse_mla.kernels.hopper_gather import (
+from shared_ops.sparse_mla.kernels.hopper_gather import gather
+from shared_ops.sparse_mla.kernels.hopper_ring import (
     COPY_LAYOUT,
     ROWS,
+    STAGES,
     VECTOR_LAYOUT,
     Selection,
     await_half,
     await_queries,
     count_steps,
-    gather,
     new_barriers,
     new_ring,
     signal,
     start_loading_queries,
+    tile_of,
 )
 
 _HEADS = gl.constexpr(64)
-_STAGES = gl.constexpr(2)
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, _SUMS.value, 2))
@@ -67,13 +68,13 @@ class Target(NamedTuple):
 
 @gluon.jit
 def _logits(queries, q_rope, ring, step, HAS_ROPE: gl.constexpr, FP8: gl.constexpr):
-    stage = step % _STAGES
+    stage = step % STAGES
     per_row: gl.constexpr = gl.SliceLayout(0, _LOGITS)
     logits = gl.zeros([_HEADS, ROWS], gl.float32, _LOGITS)
     for group in gl.static_range(GROUPS):
         if group % 2 == 0:
             await_half(ring, step, group // 2)
-        keys = ring.tiles.index(stage * GROUPS + group).permute((1, 0))
+        keys = tile_of(ring, step, group).permute((1, 0))
         logits = warpgroup_mma(queries.index(group), keys, logits, use_acc=group > 0, is_async=True)
         if FP8:
             # Horner's rule: in units of the next group's scale, one accumulator serves them all.
@@ -95,19 +96,20 @@ def _scaled_weights(ring, stage, INDEX: gl.constexpr):
 
 
 @gluon.jit
-def _accumulate(sums, weights, decay, ring, stage, HALF: gl.constexpr, FP8: gl.constexpr):
-    """Add one stage to this half of the output, and release the stage."""
-    index = stage * GROUPS + 2 * HALF
+def _accumulate(sums, weights, decay, ring, step, HALF: gl.constexpr, FP8: gl.constexpr):
+    """Add one step to this half of the output, and release its stage."""
+    stage = step % STAGES
+    left, right = tile_of(ring, step, 2 * HALF), tile_of(ring, step, 2 * HALF + 1)
     first, second = sums[0] * decay[:, None], sums[1] * decay[:, None]
     if FP8:
         # One after the other: two scaled copies of the weights do not fit in the registers.
         weights = _scaled_weights(ring, stage, 2 * HALF)
-        first = warpgroup_mma(weights, ring.tiles.index(index), first)
+        first = warpgroup_mma(weights, left, first)
         weights = _scaled_weights(ring, stage, 2 * HALF + 1)
-        second = warpgroup_mma(weights, ring.tiles.index(index + 1), second)
+        second = warpgroup_mma(weights, right, second)
     else:
-        first = warpgroup_mma(weights, ring.tiles.index(index), first, is_async=True)
-        second = warpgroup_mma(weights, ring.tiles.index(index + 1), second, is_async=True)
+        first = warpgroup_mma(weights, left, first, is_async=True)
+        second = warpgroup_mma(weights, right, second, is_async=True)
         first, second, _ = warpgroup_mma_wait(0, deps=[first, second, weights])
     signal(ring.released.index(stage))
     return first, second
@@ -142,7 +144,7 @@ def _lead(
     sums = (zeros, zeros)
     await_queries()
     for step in range(steps):
-        stage = step % _STAGES
+        stage = step % STAGES
         logits, biases = _logits(queries, q_rope, ring, step, HAS_ROPE, FP8)
         logits = logits * scale + biases[None, :]
         new_top = gl.maximum(top, gl.max(logits, 1))
@@ -155,14 +157,14 @@ def _lead(
         ring.ropes.index(stage).store(weights)
         signal(handover.ready.index(stage))
         decay = gl.convert_layout(decay, gl.SliceLayout(1, _SUMS))
-        sums = _accumulate(sums, weights, decay, ring, stage, 0, FP8)
+        sums = _accumulate(sums, weights, decay, ring, step, 0, FP8)
 
     head = target.first_head + gl.arange(0, _HEADS, per_head)
     factor = finish_softmax(
         top, total, target.token, head, target.heads, attn_sink, max_logits, lse, target.parts
     )
-    handover.factors.index(_STAGES).store(factor)
-    signal(handover.ready.index(_STAGES))
+    handover.factors.index(STAGES).store(factor)
+    signal(handover.ready.index(STAGES))
     _store_half(sums, gl.convert_layout(factor, gl.SliceLayout(1, _SUMS)), queries, target, 0, D_V)
 
 
@@ -172,12 +174,12 @@ def _follow(queries, ring, handover, steps, target, FP8: gl.constexpr, D_V: gl.c
     zeros = gl.zeros([_HEADS, GROUP], gl.float32, _SUMS)
     sums = (zeros, zeros)
     for step in range(steps):
-        stage = step % _STAGES
-        mbarrier.wait(handover.ready.index(stage), step // _STAGES & 1)
+        stage = step % STAGES
+        mbarrier.wait(handover.ready.index(stage), step // STAGES & 1)
         decay = handover.factors.index(stage).load(per_head)
-        sums = _accumulate(sums, ring.ropes.index(stage).load(_WEIGHTS), decay, ring, stage, 1, FP8)
-    mbarrier.wait(handover.ready.index(_STAGES), 0)
-    _store_half(sums, handover.factors.index(_STAGES).load(per_head), queries, target, 1, D_V)
+        sums = _accumulate(sums, ring.ropes.index(stage).load(_WEIGHTS), decay, ring, step, 1, FP8)
+    mbarrier.wait(handover.ready.index(STAGES), 0)
+    _store_half(sums, handover.factors.index(STAGES).load(per_head), queries, target, 1, D_V)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED, do_not_specialize_on_alignment=UNALIGNED)
@@ -193,10 +195,10 @@ def sparse_mla_wide(
     queries, q_rope = start_loading_queries(
         q + token * q_token_stride, first_head, heads, q_head_stride, _HEADS, HAS_ROPE
     )
-    ring = new_ring(queries.dtype, _STAGES * GROUPS, 2)
+    ring = new_ring(queries.dtype, 6 if FP8 else 8, 2, 4)
     handover = Handover(
-        gl.allocate_shared_memory(gl.float32, [_STAGES + 1, _HEADS], VECTOR_LAYOUT),
-        new_barriers(_STAGES + 1, 1),
+        gl.allocate_shared_memory(gl.float32, [STAGES + 1, _HEADS], VECTOR_LAYOUT),
+        new_barriers(STAGES + 1, 1),
     )
     indices += token * indices_stride
     selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
@@ -208,7 +210,7 @@ def sparse_mla_wide(
             (_lead, (queries, q_rope, ring, handover, steps, target, scale,
                      attn_sink, max_logits, lse, HAS_ROPE, FP8, D_V)),
             (_follow, (queries, ring, handover, steps, target, FP8, D_V)),
-            (gather, (ring, selection, steps, HAS_ROPE, PAGE_SIZE)),
+            (gather, (ring, selection, steps, HAS_ROPE, PAGE_SIZE, FP8)),
         ],
         [4, 4],
         [FOLLOW_REGISTERS, GATHER_REGISTERS],

@@ -8,7 +8,10 @@ from shared_ops.runtime.triton_helpers import narrow
 from shared_ops.sparse_mla.kernels.common import LATENT, LOWEST_LOGIT, part_statistics
 
 
-@triton.jit(do_not_specialize=("heads", "splits"), do_not_specialize_on_alignment=("attn_sink",))
+@triton.jit(
+    do_not_specialize=("heads", "splits"),
+    do_not_specialize_on_alignment=("attn_sink", "max_logits", "lse"),
+)
 def sparse_mla_merge(
     parts, attn_sink, out, max_logits, lse, heads, splits, out_token_stride, out_head_stride,
     D_V: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr,

@@ -137,6 +137,15 @@ def test_logits_far_from_zero(backend):
     check_packed(backend, (q.abs() * 8, -k.abs() * 8, v), [150])
 
 
+@pytest.mark.parametrize("rise", [8, 40, 400])
+def test_logits_that_rise_along_the_keys(backend, rise):
+    """Each tile of keys outweighs all before it, for some queries only."""
+    q, k, v = random_qkv(20, 1, 80, backend.device, keys=400)
+    q[:, :, 0] = torch.arange(20, device=backend.device)[:, None] % 3 - 1
+    k[:, :, 0] = torch.linspace(0, 8 * rise, 400, device=backend.device)[:, None]
+    check_packed(backend, (q, k, v), [20], [400], scale=0.125)
+
+
 def test_inputs_that_track_gradients(backend):
     qkv = [x.requires_grad_() for x in random_qkv(8, 2, 16, backend.device)]
     assert not check_packed(backend, qkv, [3, 5]).requires_grad

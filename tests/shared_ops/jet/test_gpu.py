@@ -35,6 +35,14 @@ def test_a_cuda_graph_follows_its_inputs(kind, lengths, device):
     captured.check(out)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 70, 9]], ids=["decode", "mixed"])
+def test_repeated_calls_follow_their_own_tensors(kind, lengths, device):
+    """From the third call with one signature, an operator only repeats its launches."""
+    for problem in [kind(lengths=lengths, device=device) for _ in range(4)]:
+        problem.check(problem.run())
+
+
 @each_model
 def test_results_repeat_bitwise(sizes, device):
     """The decode kernels overlap, so a missing wait between them would show as a moving result."""

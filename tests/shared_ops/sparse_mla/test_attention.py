@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shared_ops import sparse_mla_attention, triton_bf16_mla_sparse_interface
+from shared_ops.runtime.devices import gpu_of
 from tests.shared_ops.sparse_mla.problems import (
     BF16,
     FP16,
@@ -101,6 +102,12 @@ def test_an_empty_cache_has_no_valid_slot(device, backend):
     call = problem(device)
     out, _, _ = check(call | {"kv": call["kv"][:0]}, backend)
     assert not out.any()
+
+
+def test_the_tokens_past_a_full_wave(device, backend):
+    call = problem(device, gpu_of(device).multiprocessors + 1, 2, 130)
+    lengths = torch.randint(131, (len(call["q"]),), dtype=torch.int32, device=device)
+    check(call | {"topk_length": lengths}, backend)
 
 
 def test_parts_are_weighted_by_their_lse(device, backend):

@@ -41,9 +41,7 @@ def check_layer(layer, computed_in):
         assert_attends(out.view(10, 4, 32), *qkv, lengths, scale=0.3, computed_in=computed_in)
 
 
-def play(
-    mode="auto", vendor_first=False, soc_version=202, device_type="npu", head_size=32, **flags
-):
+def play(mode="auto", vendor_first=False, soc_version=202, device_type="npu", d=32, **flags):
     os.environ["TWINHULL_ENCODER_ATTENTION"] = mode
     type(current_platform).device_type = device_type
     npu = sys.modules["torch_npu"] = StandIn(soc_version=soc_version)

@@ -1,0 +1,151 @@
+"""The shared memory through which sm90's gathering warps feed its computing warps.
+
+A step is 64 rows, as four tiles of 128 latent values and one of rope, in 16 bits. The ring holds
+two steps. Where memory is short it has six tiles, and a step's last two wait for the step before.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+)
+
+from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.sparse_mla.kernels.common import GROUP, GROUPS, LATENT, ROPE, is_valid, load_slots
+
+ROWS = gl.constexpr(64)
+STAGES = gl.constexpr(2)
+TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
+_FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_SCAN = gl.constexpr(2048)
+
+
+class Ring(NamedTuple):
+    tiles: Any  # 8 or 6 of [ROWS, GROUP]
+    ropes: Any  # [STAGES] of [ROWS, ROPE]
+    biases: Any  # [STAGES] of [ROWS]: 0, or −inf for a row to skip
+    scales: Any  # [STAGES] of [GROUPS, ROWS], for fp8
+    ratios: Any  # the same: each scale over the next
+    filled: Any  # [STAGES × 2] barriers: the vectors and two tiles, then everything
+    released: Any  # [STAGES] barriers
+
+
+class Selection(NamedTuple):
+    """One program's slots, and the cache that they name."""
+
+    indices: Any
+    start: Any
+    end: Any
+    kv: Any
+    slot_count: Any
+    page_stride: Any
+    row_stride: Any
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def new_ring(
+    dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr, GATHER_WARPS: gl.constexpr
+):
+    return Ring(
+        gl.allocate_shared_memory(dtype, [TILES, ROWS, GROUP], TILE_LAYOUT),
+        gl.allocate_shared_memory(dtype, [STAGES, ROWS, ROPE], TILE_LAYOUT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], VECTOR_LAYOUT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
+        new_barriers(
+            STAGES * 2, 32 * GATHER_WARPS + 1
+        ),  # each thread's copies, then the plain stores
+        new_barriers(STAGES, CONSUMERS),
+    )
+
+
+@gluon.jit
+def tile_of(ring, step, INDEX: gl.constexpr):
+    if ring.tiles.shape[0] == STAGES * GROUPS:
+        first = step % STAGES * GROUPS + INDEX // 2 * 2
+    else:
+        first = (2 * step + INDEX // 2) % 3 * 2
+    return ring.tiles.index(first + INDEX % 2)
+
+
+@gluon.jit
+def signal(target):
+    """One thread arrives for its partition, so all must have come this far."""
+    barrier()
+    mbarrier.arrive(target)
+
+
+@gluon.jit
+def filled_barrier(ring, step, HALF: gl.constexpr):
+    return ring.filled.index(step % STAGES * 2 + HALF)
+
+
+@gluon.jit
+def await_half(ring, step, HALF: gl.constexpr):
+    mbarrier.wait(filled_barrier(ring, step, HALF), step // STAGES & 1)
+    fence_async_shared()
+
+
+@gluon.jit
+def await_release(ring, step):
+    """The steps before the first count as released."""
+    step += STAGES
+    mbarrier.wait(ring.released.index(step % STAGES), (step // STAGES & 1) ^ 1)
+
+
+@gluon.jit
+def start_loading_queries(
+    q, first_head, heads, head_stride, BLOCK_H: gl.constexpr, HAS_ROPE: gl.constexpr
+):
+    """Returns the latent tiles and the rope tile. `await_queries` completes them."""
+    dtype: gl.constexpr = q.dtype.element_ty
+    tiles = gl.allocate_shared_memory(dtype, [GROUPS, BLOCK_H, GROUP], TILE_LAYOUT)
+    rope = gl.allocate_shared_memory(dtype, [BLOCK_H, ROPE], TILE_LAYOUT)
+    head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(1, COPY_LAYOUT))[:, None]
+    rows = q + head.to(gl.int64) * head_stride
+    for group in gl.static_range(GROUPS):
+        copy_rows(tiles.index(group), rows + group * GROUP, head < heads)
+    if HAS_ROPE:
+        copy_rows(rope, rows + LATENT, head < heads)
+    async_copy.commit_group()
+    return tiles, rope
+
+
+@gluon.jit
+def await_queries():
+    async_copy.wait_group(0)
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def count_steps(selection):
+    """The stages up to the last valid column. Short requests end in a long run of −1."""
+    last = gl.zeros([_SCAN], gl.int32, _FLAT_LAYOUT)
+    for first in range(selection.start, selection.end, _SCAN):
+        columns = first + gl.arange(0, _SCAN, _FLAT_LAYOUT)
+        slots = load_slots(selection.indices, columns, selection.end)
+        last = gl.where(is_valid(slots, selection.slot_count), columns + 1 - selection.start, last)
+    return (gl.max(last, 0) + ROWS - 1) // ROWS
+
+
+@gluon.jit
+def copy_rows(tile, rows, valid):
+    """Rows that are not valid become zeros."""
+    dims = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout))
+    async_load(tile, rows + dims[None, :], valid, cache_modifier=".cg")
