@@ -17,6 +17,7 @@ def describe(timing: Timing) -> str:
         f"{timing.name}: {timing.ours_us:.1f} µs",
         f"{timing.floor_us / timing.ours_us:.0%} of the limit",
         f"host {timing.host_us:.0f} µs",
+        f"{timing.extra_mb:.0f} MB",
         *(f"{name} {us:.1f} ({us / timing.ours_us:.2f}×)" for name, us in timing.rivals_us.items()),
         *(f"{name} skipped: {reason}" for name, reason in timing.skipped.items()),
     ]

@@ -25,10 +25,10 @@ SHAPES = {
 
 def cases() -> Iterator[Case]:
     for name, (lengths, head_size) in SHAPES.items():
-        yield _case(name, lengths, head_size)
+        yield segments_case(name, lengths, head_size)
 
 
-def _case(name: str, lengths: list[int], head_size: int) -> Case:
+def segments_case(name: str, lengths: list[int], head_size: int) -> Case:
     shape = (sum(lengths), HEADS, head_size)
     q, k, v = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(3))
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda")

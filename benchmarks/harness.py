@@ -18,6 +18,8 @@ SUITES = {
     "indexer": "Indexer: scores and top-k",
     "jet_kernels": "Jet-Nemotron",
     "encoder": "Encoder attention",
+    "small_operators": "The small operators, at 64 tokens",
+    "scaling": "Ten times the context or the batch",
 }
 
 _ROUNDS = 15
@@ -46,6 +48,7 @@ class Timing:
     name: str
     ours_us: float
     host_us: float  # what one eager call costs the CPU
+    extra_mb: float  # the peak of what one call allocates, its results included
     floor_us: float  # the time at the hardware's limit
     rivals_us: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -93,6 +96,13 @@ def host_microseconds(call: Call) -> float:
     return statistics.median(samples)
 
 
+def extra_megabytes(call: Call) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
 @cache
 def hardware_limits() -> tuple[float, float]:
     """This GPU's measured bf16 FLOPs and memory bytes per microsecond."""
@@ -120,6 +130,7 @@ def measure(case: Case) -> Timing:
         name=case.name,
         ours_us=times.pop("twinhull"),
         host_us=host_microseconds(case.ours),
+        extra_mb=extra_megabytes(case.ours),
         floor_us=max(case.flops / flops_rate, case.memory_bytes / byte_rate),
         rivals_us=times,
         skipped=skipped,

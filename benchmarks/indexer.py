@@ -20,21 +20,21 @@ _RIVAL = "DeepGEMM + torch.topk"
 
 
 def cases() -> Iterator[Case]:
-    yield _case(requests=1, new_tokens=4096, keys=32768, heads=64)
-    yield _case(requests=1, new_tokens=4096, keys=32768, heads=32)
-    yield _case(requests=1, new_tokens=8192, keys=8192, heads=64)
-    yield _case(requests=1, new_tokens=1024, keys=131072, heads=64)
+    yield selection_case(requests=1, new_tokens=4096, keys=32768, heads=64)
+    yield selection_case(requests=1, new_tokens=4096, keys=32768, heads=32)
+    yield selection_case(requests=1, new_tokens=8192, keys=8192, heads=64)
+    yield selection_case(requests=1, new_tokens=1024, keys=131072, heads=64)
     for requests, keys in [(1, 32768), (16, 32768), (64, 32768), (256, 8192), (4, 131072)]:
-        yield _case(requests, new_tokens=1, keys=keys, heads=64)
+        yield selection_case(requests, new_tokens=1, keys=keys, heads=64)
     # An engine's CUDA graph knows only the context length. The rival is told the real one.
-    yield _case(requests=64, new_tokens=1, keys=8192, heads=64, context=163840)
+    yield selection_case(requests=64, new_tokens=1, keys=8192, heads=64, context=163840)
 
 
 def _deep_gemm() -> ModuleType:
     return rival_module("deep_gemm", "vllm.third_party.deep_gemm")
 
 
-def _case(requests: int, new_tokens: int, keys: int, heads: int, context: int = 0) -> Case:
+def selection_case(requests: int, new_tokens: int, keys: int, heads: int, context: int = 0) -> Case:
     tokens, pages = requests * new_tokens, requests * keys // _PAGE
     with torch.device("cuda"):
         paged = torch.empty(pages, _PAGE, _DIM + 4, dtype=torch.uint8)

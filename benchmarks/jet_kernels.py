@@ -36,11 +36,11 @@ def cases() -> Iterator[Case]:
     yield fused_decode_case(JET_4B, 32)
 
 
-def _random(*shape: int) -> torch.Tensor:
+def random_values(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def _batch(sequences: int, length: int) -> SequenceBatch:
+def sequence_batch(sequences: int, length: int) -> SequenceBatch:
     index = torch.arange(sequences + 1, dtype=torch.int32, device="cuda")
     return SequenceBatch(index * length, index[:-1], index[:-1] >= 0)
 
@@ -48,10 +48,10 @@ def _batch(sequences: int, length: int) -> SequenceBatch:
 def recurrence_case(layer: Layer, sequences: int, length: int) -> Case:
     _, heads, key_dim, value_dim = layer
     tokens = sequences * length
-    q, k, v = (_random(tokens, heads, size) for size in (key_dim, key_dim, value_dim))
-    g, beta = -torch.rand(tokens, heads, device="cuda") / 10, _random(tokens, heads).sigmoid()
+    q, k, v = (random_values(tokens, heads, size) for size in (key_dim, key_dim, value_dim))
+    g, beta = -torch.rand(tokens, heads, device="cuda") / 10, random_values(tokens, heads).sigmoid()
     state = torch.randn(sequences, heads, value_dim, key_dim, device="cuda")
-    cu_seqlens, state_slots, has_state, _ = _batch(sequences, length)
+    cu_seqlens, state_slots, has_state, _ = sequence_batch(sequences, length)
 
     def run(pool: torch.Tensor, backend: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         out = gated_delta_rule(
@@ -89,18 +89,20 @@ def fused_decode_case(layer: Layer, sequences: int) -> Case:
     _, heads, key_dim, value_dim = layer
     channels = heads * value_dim
     features = channels // 8
-    projected = _random(sequences, projection_layout(heads, key_dim, value_dim, features).width)
+    projected = random_values(
+        sequences, projection_layout(heads, key_dim, value_dim, features).width
+    )
     weights = JetWeights(
-        taps_weight=_random(channels * TAPS, features) * features**-0.5,
-        taps_bias=_random(channels * TAPS),
-        a_log=_random(heads).float(),
-        dt_bias=_random(heads).float() - 4,
-        norm_weight=_random(value_dim),
+        taps_weight=random_values(channels * TAPS, features) * features**-0.5,
+        taps_bias=random_values(channels * TAPS),
+        a_log=random_values(heads).float(),
+        dt_bias=random_values(heads).float() - 4,
+        norm_weight=random_values(value_dim),
         norm_eps=1e-5,
     )
-    windows = _random(sequences, TAPS - 1, channels).mT
+    windows = random_values(sequences, TAPS - 1, channels).mT
     state = torch.randn(sequences, heads, value_dim, key_dim, device="cuda")
-    batch = _batch(sequences, 1)
+    batch = sequence_batch(sequences, 1)
 
     def run(*pools: torch.Tensor, backend: str | None = None) -> tuple[torch.Tensor, ...]:
         return jet_core(projected, weights, pools[0], pools[1], batch, backend=backend), *pools

@@ -21,8 +21,8 @@ Suites = dict[str, list[Timing]]
 def table(timings: list[Timing]) -> str:
     rivals = list(dict.fromkeys(name for timing in timings for name in timing.rivals_us))
     lines = [
-        ["Work", "twinhull", *rivals, "Share of the limit", "Host"],
-        ["---", *["--:"] * (len(rivals) + 3)],
+        ["Work", "twinhull", *rivals, "Share of the limit", "Host", "MB"],
+        ["---", *["--:"] * (len(rivals) + 4)],
     ]
     for timing in timings:
         times = (timing.rivals_us.get(name) for name in rivals)
@@ -33,6 +33,7 @@ def table(timings: list[Timing]) -> str:
                 *("" if us is None else f"{us:.1f} ({us / timing.ours_us:.2f}×)" for us in times),
                 f"{timing.floor_us / timing.ours_us:.0%}",
                 f"{timing.host_us:.0f}",
+                f"{timing.extra_mb:.0f}",
             ]
         )
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

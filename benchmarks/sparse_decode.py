@@ -17,18 +17,18 @@ SCALE = WIDTH**-0.5
 def cases() -> Iterator[Case]:
     shapes = [*product((1, 16, 128), (16, 64, 128)), (5, 16), (48, 16), (48, 64), (160, 64)]
     for kv_format, (batch, heads) in product(("fp8_ds_mla", "plain"), shapes):
-        yield _case(batch, heads, kv_format)
+        yield decode_case(batch, heads, kv_format)
 
 
-def inputs(batch: int, heads: int, kv_format: str) -> tuple[torch.Tensor, ...]:
+def _inputs(batch: int, heads: int, kv_format: str, context: int) -> tuple[torch.Tensor, ...]:
     q = torch.randn(batch, heads, WIDTH, dtype=torch.bfloat16, device="cuda")
-    kv = torch.randn(batch * CONTEXT, 1, WIDTH, dtype=torch.bfloat16, device="cuda")
+    kv = torch.randn(batch * context, 1, WIDTH, dtype=torch.bfloat16, device="cuda")
     if kv_format != "plain":
         rows, kv = kv[:, 0], kv.new_empty(len(kv) // PAGE_SIZE, PAGE_SIZE, 656, dtype=torch.uint8)
         slots = torch.arange(len(rows), device="cuda")
         write_mla_cache(rows[:, :512], rows[:, 512:], kv, slots, kv_format=kv_format)
-    first_rows = CONTEXT * torch.arange(batch, device="cuda")[:, None]
-    picks = torch.rand(batch, CONTEXT, device="cuda").topk(TOPK).indices + first_rows
+    first_rows = context * torch.arange(batch, device="cuda")[:, None]
+    picks = torch.rand(batch, context, device="cuda").topk(TOPK).indices + first_rows
     return q, kv, picks.int()[:, None]
 
 
@@ -47,8 +47,8 @@ def _flashmla_fp8(q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor) -> C
     return call
 
 
-def _case(batch: int, heads: int, kv_format: str) -> Case:
-    q, kv, indices = inputs(batch, heads, kv_format)
+def decode_case(batch: int, heads: int, kv_format: str, context: int = CONTEXT) -> Case:
+    q, kv, indices = _inputs(batch, heads, kv_format, context)
     fp8 = kv_format != "plain"
     return Case(
         name=f"{'fp8' if fp8 else 'bf16'}, batch {batch}, {heads} heads",

@@ -1,0 +1,70 @@
+"""Small calls that reach every GPU kernel: `python -m tests.shared_ops.sanitized WORKLOAD`."""
+
+import sys
+from functools import partial
+from itertools import product
+
+import torch
+
+from shared_ops import (
+    encoder_attention,
+    indexer_topk,
+    positions_to_slots,
+    quantize_index_queries,
+    sparse_mla_attention,
+    write_index_cache,
+    write_mla_cache,
+)
+from shared_ops.runtime.devices import gluon_refusal
+from tests.shared_ops.encoder.problems import random_qkv
+from tests.shared_ops.indexer.batches import make_batch
+from tests.shared_ops.jet.problems import JET_2B, Core
+from tests.shared_ops.sparse_mla.problems import problem
+from tests.support.attention import offsets
+
+GPU = torch.device("cuda", 0)
+
+
+def sparse_mla(kv_format, backend):
+    for heads, batch_invariant in product((5, 24, 70), (False, True)):
+        call = problem(GPU, 2, heads, 300, kv_format=kv_format)
+        sparse_mla_attention(**call, batch_invariant=batch_invariant, backend=backend)
+    rows, slots = call["q"][:, 0], torch.tensor([127, -1], device=GPU)
+    write_mla_cache(rows[:, :512], rows[:, 512:], call["kv"], slots, kv_format=kv_format)
+    table = torch.tensor([[3, 1, 0, 2]], dtype=torch.int32, device=GPU)
+    positions_to_slots(call["indices"], table, torch.zeros_like(table[0, :2]), 16)
+
+
+def indexer(backend):
+    batch = make_batch([(1, 34_000), (9, 700), (1, 5)], GPU, heads=64)
+    k, q = torch.randn(2, 128, device=GPU), torch.randn(11, 64, 128, device=GPU)
+    write_index_cache(k, batch.cache, torch.tensor([70, -1], device=GPU))
+    queries = quantize_index_queries(q, batch.weights)
+    indexer_topk(*queries, *batch[2:], 512, max_keys=34_000, as_slots=True, backend=backend)
+
+
+def encoder(backend):
+    for lengths, head_size in (([64, 0, 17] * 3, 80), ([450, 3, 0, 130], 72), ([300], 128)):
+        qkv = random_qkv(sum(lengths) + 5, 2, head_size, GPU)
+        encoder_attention(*qkv, offsets(lengths, GPU), max_seqlen=max(lengths), backend=backend)
+
+
+def jet(backend):
+    sizes = JET_2B | {"heads": 2, "slots": [2, -1, 0], "ages_first": True}
+    for lengths in ([1, 1, 1], [1, 70, 330]):
+        Core(lengths=lengths, **sizes, device=GPU).run(backend)
+
+
+WORKLOADS = {
+    "sparse_mla": partial(sparse_mla, "plain"),
+    "sparse_mla_fp8": partial(sparse_mla, "fp8_ds_mla"),
+    "indexer": indexer,
+    "encoder": encoder,
+    "jet": jet,
+}
+
+if __name__ == "__main__":
+    for backend in ["triton"] if gluon_refusal(GPU) else ["triton", "hopper"]:
+        WORKLOADS[sys.argv[1]](backend)
+        torch.cuda.synchronize()
+        print(f"ran on {backend}", flush=True)
