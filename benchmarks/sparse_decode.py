@@ -15,7 +15,8 @@ SCALE = WIDTH**-0.5
 
 
 def cases() -> Iterator[Case]:
-    shapes = [*product((1, 16, 128), (16, 64, 128)), (5, 16), (48, 16), (48, 64), (160, 64)]
+    between = [(5, 16), (48, 16), (80, 16), (16, 32), (48, 64), (80, 64), (160, 64)]
+    shapes = [*product((1, 16, 128), (16, 64, 128)), *between]
     for kv_format, (batch, heads) in product(("fp8_ds_mla", "plain"), shapes):
         yield decode_case(batch, heads, kv_format)
 

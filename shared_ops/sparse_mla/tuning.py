@@ -6,6 +6,7 @@ from shared_ops.runtime.devices import Gpu
 
 MAX_SPLITS = 32
 _MAX_WAVES_WITH_A_TAIL = 4  # past this, the tail gains less than its launches cost
+_PROGRAM_OVERHEAD = 3  # what starting and finishing a program costs, in tiles
 
 
 class Tiling(NamedTuple):
@@ -27,15 +28,37 @@ def portable_tiling(gpu: Gpu, heads: int, fp8: bool) -> Tiling:
 
 
 def unsplit_tokens(tokens: int, head_blocks: int, capacity: int) -> int:
-    """The leading tokens that run whole. The rest would leave most of a last wave idle."""
+    """The leading tokens that run whole. The rest would leave much of a last wave idle."""
     waves, rest = divmod(tokens * head_blocks, capacity)
-    if 2 * rest > capacity or waves > _MAX_WAVES_WITH_A_TAIL:
+    if 4 * rest > 3 * capacity or waves > _MAX_WAVES_WITH_A_TAIL:
         return tokens
     return waves * capacity // head_blocks if rest else tokens
 
 
 def split_size(programs: int, capacity: int, topk: int, rows: int) -> int:
-    """The columns that one program takes, so that these few fill the GPU once."""
+    """The columns that one program takes, so that these few fill the GPU once.
+
+    Equal parts may leave multiprocessors idle. Then the parts shrink, and those multiprocessors
+    work through the short remainders, which a grid starts last.
+    """
     tiles = -(-topk // rows)
     splits = max(1, min(capacity // programs, MAX_SPLITS))
-    return rows * -(-tiles // splits)
+    size, idle = -(-tiles // splits), capacity - splits * programs
+    if idle > 0 and splits < MAX_SPLITS:
+        turns = -(-programs // idle)
+        # The least for which: size + overhead ≥ turns · (tiles − splits · size + overhead)
+        shrunk = -(-(turns * tiles + (turns - 1) * _PROGRAM_OVERHEAD) // (turns * splits + 1))
+        if shrunk + 1 < size:
+            size = shrunk
+    return rows * size
+
+
+def hopper_tiling(heads: int) -> Tiling:
+    return Tiling(16 if heads <= 16 else 32 if heads <= 32 else 64, 64, 4, 2, 1)
+
+
+def hopper_resources(tiling: Tiling, fp8: bool) -> dict[str, int]:
+    """Widening fp8 takes more gathering warps or, where they do not fit, more registers."""
+    if tiling.heads < 64:
+        return {"BLOCK_H": tiling.heads, "GATHER_WARPS": 8 if fp8 else 4}
+    return {"FOLLOW_REGISTERS": 176 if fp8 else 184, "GATHER_REGISTERS": 112 if fp8 else 72}

@@ -141,11 +141,10 @@ def _gather_fp8(
         for group in gl.static_range(2):
             tile_of(ring, step, group).store(_widen(words[group]))
         signal(filled_barrier(ring, step, 0))
-        third, fourth = _widen(words[2]), _widen(words[3])
         if ring.tiles.shape[0] < STAGES * GROUPS:
             await_release(ring, step - 1)
-        tile_of(ring, step, 2).store(third)
-        tile_of(ring, step, 3).store(fourth)
+        for group in gl.static_range(2, GROUPS):
+            tile_of(ring, step, group).store(_widen(words[group]))
         signal(filled_barrier(ring, step, 1))
     async_copy.wait_group(0)
 
@@ -182,9 +181,8 @@ def _store_scales(ring, stage, scales, following, RATIOS: gl.constexpr):
 
 @gluon.jit
 def _widen(words):
-    # Impure, so that the compiler does not move it after a wait that it is meant to overlap.
     a, b, c, d = gl.inline_asm_elementwise(
         _WIDEN, "=h,=h,=h,=h,r", [words],
-        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), is_pure=False, pack=1,
+        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), is_pure=True, pack=1,
     )  # fmt: skip
     return gl.join(gl.join(a, c), gl.join(b, d)).reshape([ROWS, GROUP])

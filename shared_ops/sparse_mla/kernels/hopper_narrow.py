@@ -45,15 +45,7 @@ _STORE_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 
 
 @gluon.jit
-def _logits(
-    queries,
-    q_rope,
-    ring,
-    step,
-    zeros,
-    HAS_ROPE: gl.constexpr,
-    FP8: gl.constexpr,
-):
+def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, FP8: gl.constexpr):
     """[ROWS, heads], the rows' biases, and each group's scales if there are any."""
     stage = step % STAGES
     # With 32 heads the products are the bottleneck, and a second wait costs 4% more than it hides.
@@ -97,9 +89,7 @@ def _raise_top(top, logits, maxima):
 
 
 @gluon.jit
-def _attend(
-    queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, FP8: gl.constexpr
-):  # fmt: skip
+def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, FP8: gl.constexpr):
     heads: gl.constexpr = q_rope.shape[0]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, heads, 16])
     if FP8:

@@ -25,6 +25,7 @@ MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
 _FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _SCAN = gl.constexpr(2048)
+_FROM_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
 
 
 class Ring(NamedTuple):
@@ -67,9 +68,7 @@ def new_ring(
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], VECTOR_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
-        new_barriers(
-            STAGES * 2, 32 * GATHER_WARPS + 1
-        ),  # each thread's copies, then the plain stores
+        new_barriers(STAGES * 2, 32 * GATHER_WARPS + 1),  # each thread's copies, and one signal
         new_barriers(STAGES, CONSUMERS),
     )
 
@@ -141,7 +140,9 @@ def count_steps(selection):
         columns = first + gl.arange(0, _SCAN, _FLAT_LAYOUT)
         slots = load_slots(selection.indices, columns, selection.end)
         last = gl.where(is_valid(slots, selection.slot_count), columns + 1 - selection.start, last)
-    return (gl.max(last, 0) + ROWS - 1) // ROWS
+    steps = (gl.max(last, 0) + ROWS - 1) // ROWS
+    # Unless ptxas sees that a warp agrees on it, the loops lose their uniform registers.
+    return gl.inline_asm_elementwise(_FROM_FIRST_LANE, "=r,r", [steps], gl.int32, True, 1)
 
 
 @gluon.jit

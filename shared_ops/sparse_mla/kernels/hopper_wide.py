@@ -75,7 +75,9 @@ def _logits(queries, q_rope, ring, step, HAS_ROPE: gl.constexpr, FP8: gl.constex
         if group % 2 == 0:
             await_half(ring, step, group // 2)
         keys = tile_of(ring, step, group).permute((1, 0))
-        logits = warpgroup_mma(queries.index(group), keys, logits, use_acc=group > 0, is_async=True)
+        # The shift gives 0. It keeps 32 descriptors from being computed early, and spilled.
+        query = queries.index(group + (step >> 30))
+        logits = warpgroup_mma(query, keys, logits, use_acc=group > 0, is_async=True)
         if FP8:
             # Horner's rule: in units of the next group's scale, one accumulator serves them all.
             ratios = ring.ratios.index(stage).slice(group, 1).load(_LOGITS)
