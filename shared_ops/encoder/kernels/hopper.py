@@ -32,7 +32,7 @@ def _encoder_attention_hopper(
     segments, queries, keys, scale,
     HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, MAIN: gl.constexpr,
     REST: gl.constexpr, WARPGROUPS: gl.constexpr, BLOCK_K: gl.constexpr, STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr, X: gl.constexpr,
+    REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """Without offsets, each batch entry is one segment."""
     dtype: gl.constexpr = q_ptr.dtype.element_ty
@@ -53,9 +53,9 @@ def _encoder_attention_hopper(
                 channel, q, k, v, q_offsets_ptr, k_offsets_ptr, segments, queries, keys,
                 HEADS, GROUP, D, WARPGROUPS,
             )),
-            (attend_jobs, (channel, out_ptr, scale, 0, HEADS, D, WARPGROUPS, X)),
-            (attend_jobs, (channel, out_ptr, scale, 1, HEADS, D, WARPGROUPS, X)),
-            (attend_jobs, (channel, out_ptr, scale, 2, HEADS, D, WARPGROUPS, X)),
+            (attend_jobs, (channel, out_ptr, scale, 0, HEADS, D, WARPGROUPS)),
+            (attend_jobs, (channel, out_ptr, scale, 1, HEADS, D, WARPGROUPS)),
+            (attend_jobs, (channel, out_ptr, scale, 2, HEADS, D, WARPGROUPS)),
         ][: WARPGROUPS + 1],
         [4, 4, 4][:WARPGROUPS],
         [REGISTERS, REGISTERS, REGISTERS][:WARPGROUPS],
@@ -70,7 +70,7 @@ def _launcher(heads: int, group: int, head_size: int, pipeline: Pipeline) -> Lau
         _encoder_attention_hopper,
         HEADS=heads, GROUP=group, D=head_size, MAIN=main, REST=rest,
         WARPGROUPS=pipeline.warpgroups, BLOCK_K=pipeline.keys, STAGES=pipeline.stages,
-        REGISTERS=pipeline.registers, X=pipeline.x,
+        REGISTERS=pipeline.registers,
         num_warps=4, maxnreg=_REGISTERS_A_LANE // resident_warpgroups // 8 * 8,
     )  # fmt: skip
 

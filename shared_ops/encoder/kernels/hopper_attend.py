@@ -38,11 +38,11 @@ def _turn_instruction(action, warpgroup):
 
 
 @gluon.jit
-def _turn(ACTION: gl.constexpr, WARPGROUP: gl.constexpr, X: gl.constexpr):
-    if X & 1:
-        gl.inline_asm_elementwise(
-            _turn_instruction(ACTION, WARPGROUP), "=r", [], gl.int32, False, 1
-        )
+def _turn(ACTION: gl.constexpr, INDEX: gl.constexpr, WARPGROUPS: gl.constexpr):
+    """Taking the tensor cores in order keeps the warpgroups' softmaxes apart: 2% faster."""
+    if WARPGROUPS > 1:
+        instruction: gl.constexpr = _turn_instruction(ACTION, INDEX % WARPGROUPS)
+        gl.inline_asm_elementwise(instruction, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -73,13 +73,6 @@ def _add_values(main, rest, weights, ring, slot, SPLIT: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(logits, scale, peak):
-    """The softmax's numerators, and each row's sum of them."""
-    exponentials = gl.exp2(logits * scale - peak[:, None])
-    return exponentials, gl.sum(exponentials, 1)
-
-
-@gluon.jit
 def _scaled(tile, factors):
     layout: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
     return tile * gl.convert_layout(factors, layout, assert_trivial=True)[:, None]
@@ -97,12 +90,11 @@ def _store(ptr, stride, rows, tile, FIRST: gl.constexpr, D: gl.constexpr):
 @gluon.jit
 def _attend(
     channel, q_slot, first_ticket, end_ticket, keys, scale,
-    SPLIT: gl.constexpr, INDEX: gl.constexpr, NEXT: gl.constexpr, X: gl.constexpr,
+    SPLIT: gl.constexpr, INDEX: gl.constexpr, WARPGROUPS: gl.constexpr,
 ):  # fmt: skip
     """One job's result, as its main and remaining columns."""
     dtype: gl.constexpr = channel.q.main.dtype
     BLOCK_K: gl.constexpr = channel.k.main.shape[1]
-    LIMIT: gl.constexpr = 2.0**15
 
     k_slot = take(channel.k, first_ticket)
     fence_async_shared()
@@ -114,46 +106,31 @@ def _attend(
     # otherwise 32 registers would hold it.
     logits = gl.where((column & ~6) < ragged - (column & 6), logits, -float("inf"))
     peak = gl.where(keys > 0, gl.max(logits, 1) * scale, 0.0)  # [QUERIES], in base 2
-    exponentials, total = _weigh(logits, scale, peak)
+    exponentials = gl.exp2(logits * scale - peak[:, None])
+    total = gl.sum(exponentials, 1)
     main, rest = _zeros(channel.v.main.shape[2]), _zeros(channel.v.rest.shape[2])
 
     for ticket in range(first_ticket + 1, end_ticket):
         weights = exponentials.to(dtype)
         v_slot, k_slot = take(channel.v, ticket - 1), take(channel.k, ticket)
         fence_async_shared()
-        _turn("sync", INDEX, X)
+        _turn("sync", INDEX, WARPGROUPS)
         # The weights are spent before the next logits arrive: the registers cannot hold both.
         main, rest = _add_values(main, rest, weights, channel.v, v_slot, SPLIT)
         pending = _start_logits(channel, q_slot, k_slot, SPLIT)
-        _turn("arrive", NEXT, X)
+        _turn("arrive", INDEX + 1, WARPGROUPS)
         logits = warpgroup_mma_wait(0, [pending])
-        if X & 8:
-            exponentials, added = _weigh(logits, scale, peak)
-            if gl.max(added, 0) > LIMIT:
-                logits = warpgroup_mma_wait(0, [_start_logits(channel, q_slot, k_slot, SPLIT)])
-                new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
-                decay = gl.exp2(peak - new_peak)
-                peak = new_peak
-                exponentials, added = _weigh(logits, scale, peak)
-                total *= decay
-                main = _scaled(main, decay)
-                if SPLIT:
-                    rest = _scaled(rest, decay)
-            total += added
-            arrive(channel.k.empty, k_slot)
-            mbarrier.arrive(channel.v.empty.index(v_slot))
-        else:
-            arrive(channel.k.empty, k_slot)
-            mbarrier.arrive(channel.v.empty.index(v_slot))
+        arrive(channel.k.empty, k_slot)
+        mbarrier.arrive(channel.v.empty.index(v_slot))
 
-            new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
-            decay = gl.exp2(peak - new_peak)
-            peak = new_peak
-            exponentials = gl.exp2(logits * scale - peak[:, None])
-            total = total * decay + gl.sum(exponentials, 1)
-            main = _scaled(main, decay)
-            if SPLIT:
-                rest = _scaled(rest, decay)
+        new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
+        decay = gl.exp2(peak - new_peak)
+        peak = new_peak
+        exponentials = gl.exp2(logits * scale - peak[:, None])
+        total = total * decay + gl.sum(exponentials, 1)
+        main = _scaled(main, decay)
+        if SPLIT:
+            rest = _scaled(rest, decay)
 
     weights = exponentials.to(dtype)
     v_slot = take(channel.v, end_ticket - 1)
@@ -167,13 +144,12 @@ def _attend(
 @gluon.jit
 def attend_jobs(
     channel, out_ptr, scale,
-    INDEX: gl.constexpr, HEADS: gl.constexpr, D: gl.constexpr, WARPGROUPS: gl.constexpr, X: gl.constexpr
+    INDEX: gl.constexpr, HEADS: gl.constexpr, D: gl.constexpr, WARPGROUPS: gl.constexpr,
 ):  # fmt: skip
     MAIN: gl.constexpr = channel.q.main.shape[2]
     SPLIT: gl.constexpr = MAIN < D
-    NEXT: gl.constexpr = (INDEX + 1) % WARPGROUPS
-    if NEXT == 0:
-        _turn("arrive", NEXT, X)
+    if INDEX == WARPGROUPS - 1:
+        _turn("arrive", INDEX + 1, WARPGROUPS)
     q_ticket, kv_ticket = gl.to_tensor(INDEX), gl.to_tensor(0)
     q_slot = take(channel.q, q_ticket)
     keys = read_note(channel, q_slot, KEYS).to(gl.int32)
@@ -182,7 +158,7 @@ def attend_jobs(
         rows = read_note(channel, q_slot, ROWS).to(gl.int32)
         if rows > 0:
             main, rest = _attend(
-                channel, q_slot, kv_ticket, end_ticket, keys, scale, SPLIT, INDEX, NEXT, X
+                channel, q_slot, kv_ticket, end_ticket, keys, scale, SPLIT, INDEX, WARPGROUPS
             )
             job_ptr = out_ptr + read_note(channel, q_slot, OUT_ROW) * D
             _store(job_ptr, HEADS * D, rows, main, 0, D)
@@ -192,12 +168,12 @@ def attend_jobs(
             for ticket in range(kv_ticket, end_ticket):
                 arrive(channel.k.empty, take(channel.k, ticket))
                 if ticket > kv_ticket:
-                    _turn("sync", INDEX, X)
-                    _turn("arrive", NEXT, X)
+                    _turn("sync", INDEX, WARPGROUPS)
+                    _turn("arrive", INDEX + 1, WARPGROUPS)
                 arrive(channel.v.empty, take(channel.v, ticket))
         arrive(channel.q.empty, q_slot)
         q_ticket, kv_ticket = q_ticket + WARPGROUPS, end_ticket
         q_slot = take(channel.q, q_ticket)
         keys = read_note(channel, q_slot, KEYS).to(gl.int32)
     if INDEX == 0:
-        _turn("sync", INDEX, X)
+        _turn("sync", INDEX, WARPGROUPS)

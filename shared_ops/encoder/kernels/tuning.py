@@ -54,14 +54,13 @@ class Pipeline(NamedTuple):
     keys: int
     stages: int
     registers: int  # for each attending thread; the loading ones get what is left
-    x: int = 0
 
 
 def choose_pipeline(head_size: int, longest: int) -> Pipeline:
     if longest <= _SHORT:
         return Pipeline(2, 1, 64, 3 if head_size <= 80 else 2, 168)
     if head_size <= 80:
-        return Pipeline(1, 3, 128, 3, 144, 9)
+        return Pipeline(1, 3, 128, 3, 144)
     if head_size <= 96:
-        return Pipeline(1, 3, 128, 2, 152, 9)
-    return Pipeline(1, 2, 128, 2, 216, 9)
+        return Pipeline(1, 3, 128, 2, 152)
+    return Pipeline(1, 2, 128, 2, 216)
