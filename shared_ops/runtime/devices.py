@@ -40,7 +40,7 @@ def _probe(device: torch.device) -> Gpu:
     return Gpu(
         arch=properties.major * 10 + properties.minor,
         multiprocessors=properties.multi_processor_count,
-        shared_memory=properties.shared_memory_per_block_optin,
+        shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
 
 

@@ -24,7 +24,7 @@ class Launcher:
 
     def __init__(self, kernel: Any, **constants: Any) -> None:
         self._kernel = kernel
-        self._constants = constants
+        self._constants = {"enable_fp_fusion": True} | constants  # Triton 3.10 turns it off
         self._constant_values = [constants[name] for name in kernel.arg_names if name in constants]
         self._compiled: dict[tuple[Any, ...], Any] = {}
 

@@ -14,19 +14,26 @@ _aten = torch.ops.aten
 _ALLOCATORS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
 # A replay holds every allocation at once, so a call that allocates in a loop is not replayed.
 _MAX_ALLOCATIONS = 12
-STREAM_POSITION = 3
+_STREAM = object()
+
+
+class _Pointer(NamedTuple):
+    buffer: int
+    offset: int  # in bytes
 
 
 class Step(NamedTuple):
     launch: Callable[..., None]  # Triton's launcher of a compiled kernel
-    values: list[Any]  # its arguments, but for the stream and the pointers
-    pointers: list[tuple[int, int, int]]  # position in `values`, buffer, offset in bytes
+    constants: list[Any]
+    # Picks from one list: the buffers' addresses, the views', the stream, and `constants`.
+    pick_arguments: Callable[[list[Any]], tuple[Any, ...]]
 
 
 class Recipe(NamedTuple):
     """Buffers are numbered: the call's tensors in order, then its allocations."""
 
     allocations: list[tuple[Any, ...]]  # shape, strides, dtype
+    views: list[_Pointer]
     steps: list[Step]
     pick_result: Callable[[list[torch.Tensor]], Any] | None
 
@@ -39,7 +46,7 @@ class _Recorder(TorchDispatchMode):
         # The tensors are kept so that their ids stay unique.
         self.sources = {id(tensor): (i, tensor) for i, tensor in enumerate(inputs)}
         self.allocations: list[tuple[Any, ...]] = []
-        self.steps: list[Step] = []
+        self.launches: list[tuple[Any, list[Any]]] = []
         self.unexplained_launches = 0
         self.replayable = True
 
@@ -70,9 +77,6 @@ class _Recorder(TorchDispatchMode):
 
     def launcher_ran(self, kernel: Any, grid: tuple[int, ...], args: list[Any]) -> None:
         self.unexplained_launches -= 1
-        stream = metadata = hook = None
-        args = [*grid, stream, kernel.function, kernel.packed_metadata, metadata, hook, hook, *args]
-        pointers = []
         for position, value in enumerate(args):
             if isinstance(value, torch.Tensor):
                 if id(value) not in self.sources:
@@ -80,22 +84,38 @@ class _Recorder(TorchDispatchMode):
                     return
                 buffer = self.sources[id(value)][0]
                 offset = value.data_ptr() - self.buffers[buffer].data_ptr()
-                pointers.append((position, buffer, offset))
-                args[position] = 0
-        self.steps.append(Step(kernel.run, args, pointers))
+                args[position] = _Pointer(buffer, offset)
+        metadata = hook = None
+        head = [*grid, _STREAM, kernel.function, kernel.packed_metadata, metadata, hook, hook]
+        self.launches.append((kernel.run, head + args))
 
     def recipe(self, result: Any) -> Recipe | None:
-        if not (self.replayable and self.steps) or self.unexplained_launches:
+        if not (self.replayable and self.launches) or self.unexplained_launches:
             return None
-        if result is None:
-            return Recipe(self.allocations, self.steps, None)
+        results = result if type(result) is tuple and len(result) > 1 else (result,)
         numbers = []
-        for tensor in result if type(result) is tuple and len(result) > 1 else (result,):
+        for tensor in () if result is None else results:
             number, _ = self.sources.get(id(tensor), (None, None))
             if number is None or _layout(tensor) != _layout(self.buffers[number]):
                 return None
             numbers.append(number)
-        return Recipe(self.allocations, self.steps, itemgetter(*numbers))
+        pointers = {arg for _, args in self.launches for arg in args if type(arg) is _Pointer}
+        views = sorted(pointer for pointer in pointers if pointer.offset)
+        variables = [*(_Pointer(i, 0) for i in range(len(self.buffers))), *views, _STREAM]
+        steps = [_step(launch, args, variables) for launch, args in self.launches]
+        return Recipe(self.allocations, views, steps, itemgetter(*numbers) if numbers else None)
+
+
+def _step(launch: Callable[..., None], args: list[Any], variables: list[Any]) -> Step:
+    constants: list[Any] = []
+    places = []
+    for arg in args:
+        if arg is _STREAM or type(arg) is _Pointer:
+            places.append(variables.index(arg))
+        else:
+            places.append(len(variables) + len(constants))
+            constants.append(arg)
+    return Step(launch, constants, itemgetter(*places))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -103,15 +123,14 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def record(call: Callable[[], Any], inputs: list[torch.Tensor]) -> tuple[Any, Recipe | None]:
-    """Run `call`, which reads `inputs`.
+    """Run `call`, which reads the distinct tensors `inputs`.
 
-    There is a recipe only if its inputs are distinct, it does nothing but allocate, take views and
-    use launchers, and it returns whole buffers.
+    There is a recipe only if it does nothing but allocate, take views and use launchers, and
+    returns whole buffers.
     """
     from triton import knobs
 
     recorder = _Recorder(inputs)
-    recorder.replayable = len(recorder.sources) == len(inputs)
     knobs.runtime.launch_enter_hook.add(recorder.triton_launched)
     token = launch_observer.set(recorder.launcher_ran)
     try:

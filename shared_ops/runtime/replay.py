@@ -4,22 +4,57 @@ A model's layers repeat one call with other tensors. Its checks, dispatch and tu
 same answers, and cost more than a decode kernel runs for.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import wraps
+from dataclasses import dataclass
+from functools import reduce, wraps
+from itertools import compress
+from operator import or_
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from shared_ops.runtime.devices import triton_is_interpreted, triton_refusal
-from shared_ops.runtime.recording import STREAM_POSITION, Recipe, record
+from shared_ops.runtime.recording import Recipe, record
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MAX_SIGNATURES = 512
+_MAX_KEYS, _MAX_SIGNATURES_A_KEY = 512, 8
 _SCALARS = {int, float, bool, str, type(None)}
-# Inductor's allocator takes a quarter of the time of `new_empty`.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# torch.compile's own helpers check and allocate in a fraction of the time that Python takes.
+_guards: Any = torch._C._dynamo.guards
+_address = torch.Tensor.data_ptr
+
+
+@dataclass
+class _Signature:
+    matches: Callable[..., bool]  # of the tensors
+    recorded: bool = False
+    recipe: Recipe | None = None
+
+
+class _Form:
+    """The calls whose arguments have the same names and types."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.is_tensor = [isinstance(value, torch.Tensor) for value in values]
+        self.is_scalar = [type(value) in _SCALARS for value in values]
+        self.is_plain = any(self.is_tensor) and all(map(or_, self.is_tensor, self.is_scalar))
+        self.signatures: dict[tuple[Any, ...], deque[_Signature]] = defaultdict(
+            lambda: deque(maxlen=_MAX_SIGNATURES_A_KEY)
+        )
+
+    def remember(self, key: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
+        device = tensors[0].device
+        if torch.version.hip or triton_is_interpreted() or triton_refusal(device):
+            return
+        guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # A guard never passes a call that is given one tensor twice.
+        if guard.check(*tensors) and all(tensor.device == device for tensor in tensors):
+            if len(self.signatures) >= _MAX_KEYS:
+                self.signatures.clear()
+            self.signatures[key].appendleft(_Signature(guard.check))
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
@@ -28,58 +63,49 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
     The signature is each scalar's value and each tensor's shape, strides, dtype, device and
     16-byte alignment. What `function` does must depend on nothing else.
     """
-    known: dict[tuple[Any, ...], Recipe | str | None] = {}  # None: it cannot be replayed
+    forms: dict[tuple[Any, ...], _Form] = {}
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return function(*args, **kwargs)
-        signature: list[Any] = [*kwargs]
-        tensors, addresses = [], []
-        for value in (*args, *kwargs.values()):
-            if (kind := type(value)) in _SCALARS:
-                signature += (kind, value)
-            elif isinstance(value, torch.Tensor) and value.is_cuda:
-                tensors.append(value)
-                addresses.append(address := value.data_ptr())
-                device = value.get_device()
-                signature += (value.shape, value.stride(), value.dtype, device, address & 15)
-            else:
-                return function(*args, **kwargs)
-        if not tensors or device != torch._C._cuda_getDevice():
+        values: tuple[Any, ...] = (*args, *kwargs.values())
+        if (form := forms.get(kinds := (*kwargs, *map(type, values)))) is None:
+            form = forms[kinds] = _Form(values)
+        tensors = [*compress(values, form.is_tensor)]
+        if not (form.is_plain and tensors[0].is_cuda):
             return function(*args, **kwargs)
 
-        entry = known.get(key := tuple(signature), "new")
-        if type(entry) is Recipe:
-            return _replay(entry, tensors, addresses, device)
-        # The first call compiles and warms up, so the second is the one recorded.
-        if entry == "seen" and _can_record(tensors[0].device):
-            result, known[key] = record(lambda: function(*args, **kwargs), tensors)
+        addresses, device = [*map(_address, tensors)], torch._C._cuda_getDevice()
+        misalignment = reduce(or_, addresses) & 15 and tuple(at & 15 for at in addresses)
+        key = (device, misalignment, tensors[0].shape, *compress(values, form.is_scalar))
+        for signature in form.signatures.get(key, ()):
+            if not signature.matches(*tensors):
+                continue
+            if signature.recipe:
+                return _replay(signature.recipe, tensors, addresses, device)
+            if signature.recorded:
+                return function(*args, **kwargs)
+            # The first call compiles and warms up, so the second is the one recorded.
+            result, signature.recipe = record(lambda: function(*args, **kwargs), tensors)
+            signature.recorded = True
             return result
         result = function(*args, **kwargs)
-        if entry == "new":
-            if len(known) >= _MAX_SIGNATURES:
-                known.clear()
-            known[key] = "seen"
+        if tensors[0].get_device() == device:
+            form.remember(key, tensors)
         return result
 
     return call
 
 
-def _can_record(device: torch.device) -> bool:
-    return not (torch.version.hip or triton_is_interpreted() or triton_refusal(device))
-
-
 def _replay(recipe: Recipe, buffers: list[torch.Tensor], addresses: list[int], device: int) -> Any:
-    allocations, steps, pick_result = recipe
+    allocations, views, steps, pick_result = recipe
     for allocation in allocations:
-        buffers.append(buffer := _allocate(*allocation))
+        buffers.append(buffer := _guards._empty_strided_cuda(*allocation))
         addresses.append(buffer.data_ptr())
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    for launch, template, pointers in steps:
-        values = template.copy()
-        values[STREAM_POSITION] = stream
-        for position, number, offset in pointers:
-            values[position] = addresses[number] + offset
-        launch(*values)
+    for number, offset in views:
+        addresses.append(addresses[number] + offset)
+    addresses.append(torch._C._cuda_getCurrentRawStream(device))
+    for launch, constants, pick_arguments in steps:
+        launch(*pick_arguments(addresses + constants))
     return pick_result(buffers) if pick_result else None
