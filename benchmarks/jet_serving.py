@@ -1,9 +1,9 @@
 """Jet-Nemotron 2B with random weights through vLLM: `python -m benchmarks.jet_serving`.
 
-The engine runs with its defaults, but captures only the two CUDA graphs in use.
- One request of 64K tokens gives the prefill rate and the latency
-at batch 1. The requests of the large batch skip their prefill: each gets 64K tokens' worth of its
-own cache blocks, filled with random values, and then decodes as any request does.
+The engine runs with its defaults, but captures only the two CUDA graphs in use. One request of
+64K tokens gives the prefill rate and the latency at batch 1. The requests of the large batch skip
+their prefill: each gets 64K tokens' worth of its own cache blocks, filled with random values, and
+then decodes as any request does.
 """
 
 import json
