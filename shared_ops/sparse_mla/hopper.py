@@ -15,7 +15,7 @@ from shared_ops.sparse_mla.launch import Plan, problem_of
 def _plan(
     device: torch.device, heads: int, has_rope: bool, fp8: bool, d_v: int, page_size: int
 ) -> Plan:
-    tiling = tuning.hopper_tiling(heads)
+    tiling = tuning.hopper_tiling(heads, fp8)
     return Plan(
         sparse_mla_wide if tiling.heads == 64 else sparse_mla_narrow,
         tiling,

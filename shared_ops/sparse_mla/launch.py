@@ -46,14 +46,12 @@ class Plan:
     def run(self, call: AttentionCall) -> None:
         tokens, heads, _ = call.q.shape
         topk, head_blocks = call.indices.shape[-1], -(-heads // self._tiling.heads)
-        whole = tokens
-        if topk > self._tiling.rows and not call.batch_invariant:
-            whole = tuning.unsplit_tokens(tokens, head_blocks, self._capacity)
+        whole, size = tuning.divide(tokens, head_blocks, topk, self._tiling, self._capacity)
+        if call.batch_invariant:
+            whole = tokens
         if whole:
             self._launch(call.of_tokens(0, whole), head_blocks, max(topk, 1))
         if whole < tokens:
-            programs = (tokens - whole) * head_blocks
-            size = tuning.split_size(programs, self._capacity, topk, self._tiling.rows)
             self._launch(call.of_tokens(whole, tokens), head_blocks, size)
 
     def _launch(self, call: AttentionCall, head_blocks: int, size: int) -> None:

@@ -15,6 +15,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that a multiprocessor runs at once
+    compute_bound: bool = False
 
 
 def portable_tiling(gpu: Gpu, heads: int, fp8: bool) -> Tiling:
@@ -27,34 +28,39 @@ def portable_tiling(gpu: Gpu, heads: int, fp8: bool) -> Tiling:
     return Tiling(16, 32, 4, 2, 2 if fp8 else gpu.shared_memory // 57_000)
 
 
-def unsplit_tokens(tokens: int, head_blocks: int, capacity: int) -> int:
-    """The leading tokens that run whole. The rest would leave much of a last wave idle."""
-    waves, rest = divmod(tokens * head_blocks, capacity)
-    if 4 * rest > 3 * capacity or waves > _MAX_WAVES_WITH_A_TAIL:
-        return tokens
-    return waves * capacity // head_blocks if rest else tokens
+def divide(
+    tokens: int, head_blocks: int, topk: int, tiling: Tiling, capacity: int
+) -> tuple[int, int]:
+    """The leading tokens that run whole, and the columns that a program takes of the others.
 
-
-def split_size(programs: int, capacity: int, topk: int, rows: int) -> int:
-    """The columns that one program takes, so that these few fill the GPU once.
-
-    Equal parts may leave multiprocessors idle. Then the parts shrink, and those multiprocessors
-    work through the short remainders, which a grid starts last.
+    Those would leave much of a last wave of `capacity` programs idle.
     """
-    tiles = -(-topk // rows)
+    waves, rest = divmod(tokens * head_blocks, capacity)
+    if not rest or waves > _MAX_WAVES_WITH_A_TAIL or topk <= tiling.rows:
+        return tokens, topk
+    whole, tiles = waves * capacity // head_blocks, -(-topk // tiling.rows)
+    part = _tiles_a_part((tokens - whole) * head_blocks, capacity, tiles, tiling.compute_bound)
+    return whole if part < tiles else tokens, part * tiling.rows
+
+
+def _tiles_a_part(programs: int, capacity: int, tiles: int, uneven: bool) -> int:
+    """Equal parts may leave multiprocessors idle.
+
+    With `uneven` the parts shrink, and those multiprocessors work through the short remainders,
+    which a grid starts last. That gains nothing where memory is the limit.
+    """
     splits = max(1, min(capacity // programs, MAX_SPLITS))
     size, idle = -(-tiles // splits), capacity - splits * programs
-    if idle > 0 and splits < MAX_SPLITS:
-        turns = -(-programs // idle)
-        # The least for which: size + overhead ≥ turns · (tiles − splits · size + overhead)
-        shrunk = -(-(turns * tiles + (turns - 1) * _PROGRAM_OVERHEAD) // (turns * splits + 1))
-        if shrunk + 1 < size:
-            size = shrunk
-    return rows * size
+    if not uneven or idle <= 0 or splits == MAX_SPLITS:
+        return size
+    turns = -(-programs // idle)
+    # The least for which: size + overhead ≥ turns · (tiles − splits · size + overhead)
+    shrunk = -(-(turns * tiles + (turns - 1) * _PROGRAM_OVERHEAD) // (turns * splits + 1))
+    return shrunk if shrunk < min(size - 1, tiles - _PROGRAM_OVERHEAD) else size
 
 
-def hopper_tiling(heads: int) -> Tiling:
-    return Tiling(16 if heads <= 16 else 32 if heads <= 32 else 64, 64, 4, 2, 1)
+def hopper_tiling(heads: int, fp8: bool) -> Tiling:
+    return Tiling(16 if heads <= 16 else 32 if heads <= 32 else 64, 64, 4, 2, 1, compute_bound=fp8)
 
 
 def hopper_resources(tiling: Tiling, fp8: bool) -> dict[str, int]:

@@ -39,8 +39,8 @@ def launch_every_portable_tiling():
         launch_cache_operators(2, kv_format)
 
 
-def launch_growing_batches(backend):
-    for tokens in (600, 1, 3, 16, 17):
+def launch_batches(backend, token_counts):
+    for tokens in token_counts:
         sparse_mla_attention(**problem("cpu", tokens, 16, 512), backend=backend)
         launch_cache_operators(tokens, "plain")
 
@@ -61,6 +61,8 @@ def test_hopper_kernels_fit(release):
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
 def test_new_token_counts_compile_nothing(backend):
-    launches = compile_launches(launch_growing_batches, 90, backend)
-    warm_up, later = launches[:4], launches[4:]
-    assert {launch.binary for launch in later} == {launch.binary for launch in warm_up}
+    warm_up, later = (
+        {launch.binary for launch in compile_launches(launch_batches, 90, backend, token_counts)}
+        for token_counts in ([2048], [1, 3, 16, 17, 135, 600])
+    )
+    assert later == warm_up
