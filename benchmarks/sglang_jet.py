@@ -8,7 +8,9 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -58,24 +60,29 @@ def check_agreement(servers: dict[str, SglangServer]) -> None:
         raise AssertionError(f"{JET_VARIABLE} did not choose the model")
 
 
-def tokens_per_second(server: SglangServer) -> tuple[float, float]:
-    """Prefill, until every request has its first token; and decode, from then on."""
+def answer_times(server: SglangServer, prompt: list[int]) -> tuple[float, float]:
+    """When one client sees its first token, and its last."""
     sampling = {"temperature": 0, "max_new_tokens": 1 + DECODE_STEPS, "ignore_eos": True}
-    prompts = random_prompts([PROMPT_TOKENS] * REQUESTS, CONFIG["vocab_size"])
-    body = {"input_ids": prompts, "sampling_params": sampling, "stream": True}
-    server.flush_cache()
-    first_tokens, last_tokens = [], []
-    start = time.perf_counter()
+    body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
+    seen = {}
     for line in server.request("/generate", body, stream=True).iter_lines(chunk_size=None):
         if line.startswith(b"data: {"):
             count = json.loads(line.removeprefix(b"data: "))["meta_info"]["completion_tokens"]
-            if count == 1:
-                first_tokens.append(time.perf_counter())
-            elif count == 1 + DECODE_STEPS:
-                last_tokens.append(time.perf_counter())
-    if not len(first_tokens) == len(last_tokens) == REQUESTS:
-        raise AssertionError(f"not every request was answered:\n{server.log()[-4000:]}")
-    prefill, decode = first_tokens[-1] - start, last_tokens[-1] - first_tokens[-1]
+            seen[count] = time.perf_counter()
+    if not {1, 1 + DECODE_STEPS} <= seen.keys():
+        raise AssertionError(f"a request was answered at {list(seen)}:\n{server.log()[-4000:]}")
+    return seen[1], seen[1 + DECODE_STEPS]
+
+
+def tokens_per_second(server: SglangServer) -> tuple[float, float]:
+    """Prefill, until every client has its first token; and decode, from then on."""
+    prompts = random_prompts([PROMPT_TOKENS] * REQUESTS, CONFIG["vocab_size"])
+    server.flush_cache()
+    start = time.perf_counter()
+    with ThreadPoolExecutor(REQUESTS) as clients:
+        times = list(clients.map(partial(answer_times, server), prompts))
+    prefilled, finished = map(max, zip(*times, strict=True))
+    prefill, decode = prefilled - start, finished - prefilled
     return REQUESTS * PROMPT_TOKENS / prefill, REQUESTS * DECODE_STEPS / decode
 
 
