@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.harness import Case, assert_near
 from benchmarks.rivals import rival_module
-from shared_ops import gated_delta_rule
+from shared_ops import dynamic_conv, gated_delta_rule
 from shared_ops.jet import JetWeights, SequenceBatch, jet_core
 from shared_ops.jet.layout import projection_layout
 
@@ -29,6 +29,7 @@ def cases() -> Iterator[Case]:
     for sequences, length in ((1, 16384), (8, 2048), (64, 200)):
         yield recurrence_case(JET_2B, sequences, length)
     yield recurrence_case(JET_4B, 1, 16384)
+    yield convolution_case(JET_2B, 8192)
     for batch in (1, 32, 256):
         yield recurrence_case(JET_2B, batch, 1)
     for batch in (1, 32, 100, 256):
@@ -81,6 +82,32 @@ def recurrence_case(layer: Layer, sequences: int, length: int) -> Case:
         check=lambda contender, results: _check(contender, results, expected),
         flops=6 * v.numel() * key_dim,
         memory_bytes=2 * (q.nbytes + v.nbytes + state.nbytes),
+    )
+
+
+def convolution_case(layer: Layer, length: int) -> Case:
+    channels = layer.heads * layer.value_dim
+    features = channels // 8
+    inputs = random_values(length, channels), random_values(length, features)
+    weight = random_values(channels * TAPS, features) * features**-0.5
+    bias, windows = random_values(channels * TAPS), random_values(1, TAPS - 1, channels).mT
+    cu_seqlens, state_slots, has_state, _ = sequence_batch(1, length)
+    fresh = ~has_state
+
+    def run(backend: str | None = None) -> torch.Tensor:
+        return dynamic_conv(
+            *inputs, weight, bias, windows,
+            cu_seqlens=cu_seqlens, state_slots=state_slots, has_state=fresh, backend=backend,
+        )  # fmt: skip
+
+    expected = run("reference")
+    return Case(
+        name=f"{layer.name} dynamic convolution, {length} tokens",
+        ours=run,
+        rivals={},
+        check=lambda contender, result: assert_near(contender, result, expected, TOLERANCE),
+        flops=2 * length * weight.numel(),
+        memory_bytes=2 * inputs[0].nbytes + inputs[1].nbytes + weight.nbytes,
     )
 
 

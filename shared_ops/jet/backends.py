@@ -51,6 +51,6 @@ def _operator(name: str, *fastest: Backend) -> Operator:
 
 
 GATED_DELTA_RULE = _operator("gated_delta_rule", _hopper("gated_delta_rule"))
-DYNAMIC_CONV = _operator("dynamic_conv")
+DYNAMIC_CONV = _operator("dynamic_conv", _hopper("dynamic_conv"))
 GATED_RMS_NORM = _operator("gated_rms_norm")
 JET_CORE = _operator("jet_core", _hopper("jet_core"))

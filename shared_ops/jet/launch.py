@@ -73,19 +73,29 @@ def _state_constants(state: _Pool) -> tuning.Tuning:
 
 
 @cache
+def _window_mover(windows: _Pool) -> Launcher:
+    constants = _window_constants(windows) | {"CHANNELS": windows.shape[0]}
+    return Launcher(advance_windows, **constants, BLOCK_C=_WINDOW_CHANNELS)
+
+
+@cache
 def _convolver(
-    device: torch.device, dtype: torch.dtype, windows: _Pool, features: int
-) -> tuple[Launcher, Launcher, Launcher, int, int]:
-    channels, kept = windows.shape
-    tiles = tuning.convolve(gpu_of(device), dtype, features, kept + 1)
-    constants = _window_constants(windows) | {"CHANNELS": channels}
+    device: torch.device, dtype: torch.dtype, channels: int, features: int, taps: int
+) -> tuple[Launcher, Launcher, int, int]:
+    tiles = tuning.convolve(gpu_of(device), dtype, features, taps)
     return (
         Launcher(activate, R=features, BLOCK_R=tuning.power_of_two(features), num_warps=2),
-        Launcher(convolve, **constants, **tiles, R=features),
-        Launcher(advance_windows, **constants, BLOCK_C=_WINDOW_CHANNELS),
+        Launcher(convolve, CHANNELS=channels, R=features, W=taps, **tiles),
         tiles["BLOCK_T"],
         _blocks(channels, tiles["BLOCK_C"]),
     )
+
+
+@cache
+def _hopper_convolver(channels: int, features: int) -> Launcher:
+    from shared_ops.jet.kernels.hopper_conv import hopper_convolve
+
+    return Launcher(hopper_convolve, CHANNELS=channels, R=features, num_warps=8)
 
 
 def dynamic_conv(
@@ -96,22 +106,30 @@ def dynamic_conv(
     state: torch.Tensor,
     batch: SequenceBatch,
     out: torch.Tensor,
+    hopper: bool = False,
 ) -> None:
     x, features, weight = map(dense_rows, (x, features, weight))
-    plan = _batch(batch, x.shape[0])
-    prepare, launch, advance, block, channel_blocks = _convolver(
-        x.device, x.dtype, _pool(state), weight.shape[1]
-    )
-    hidden = features.new_empty(features.shape)
-    prepare((plan.tokens,), features, hidden, features.stride(0))
-    launch(
-        (_blocks(plan.tokens, block) * channel_blocks,),
-        x, hidden, weight, bias.contiguous(), state, out, *plan.arguments, state.shape[0],
-        x.stride(0), hidden.stride(0), weight.stride(0), out.stride(0), state.stride(0),
+    plan, (slots, channels, kept), depth = _batch(batch, x.shape[0]), state.shape, weight.shape[1]
+    history = x.new_empty(plan.sequences * kept * channels)
+    _window_mover(_pool(state))(
+        (plan.sequences, _blocks(channels, _WINDOW_CHANNELS)),
+        x, state, history, *plan.arguments, slots, x.stride(0), state.stride(0),
     )  # fmt: skip
-    advance(
-        (plan.sequences, _blocks(x.shape[1], _WINDOW_CHANNELS)),
-        x, state, *plan.arguments, state.shape[0], x.stride(0), state.stride(0),
+    streams = weight.is_contiguous() and weight.data_ptr() % 16 == 0
+    if hopper and streams and tuning.features_fit_registers(channels, depth, kept + 1):
+        launch = _hopper_convolver(channels, depth)
+        grid, last = tuning.hopper_convolution_grid(gpu_of(x.device), plan.tokens, channels)
+    else:
+        prepare, launch, block, channel_blocks = _convolver(
+            x.device, x.dtype, channels, depth, kept + 1
+        )
+        raw, features = features, features.new_empty(features.shape)
+        prepare((plan.tokens,), raw, features, raw.stride(0))
+        grid, last = (_blocks(plan.tokens, block) * channel_blocks,), weight.stride(0)
+    launch(
+        grid,
+        x, features, weight, bias.contiguous(), history, out, *plan.arguments, slots,
+        x.stride(0), features.stride(0), out.stride(0), last,
     )  # fmt: skip
 
 
@@ -311,7 +329,8 @@ def jet_core(
         _decode(projected, weights, conv_state, state, plan, out, hopper)
         return
     q, k, x, gate, features, decay, beta = (projected[:, part] for part in layout[:-1])
-    dynamic_conv(x, features, weights.taps_weight, weights.taps_bias, conv_state, batch, out)
+    generator = weights.taps_weight, weights.taps_bias
+    dynamic_conv(x, features, *generator, conv_state, batch, out, hopper)
     # From here on, each kernel rewrites `out` in place.
     q, k, v, gate = (x.unflatten(1, (state.shape[1], -1)) for x in (q, k, out, gate))
     raw_gates = weights.a_log.contiguous(), weights.dt_bias.contiguous()
@@ -320,4 +339,5 @@ def jet_core(
 
 
 hopper_gated_delta_rule = partial(gated_delta_rule, hopper=True)
+hopper_dynamic_conv = partial(dynamic_conv, hopper=True)
 hopper_jet_core = partial(jet_core, hopper=True)

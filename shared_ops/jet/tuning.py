@@ -46,6 +46,22 @@ def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int) -> Tuning:
     }
 
 
+def features_fit_registers(channels: int, features: int, taps: int) -> bool:
+    return taps == 4 and channels % 32 == 0 and features in (128, 256, 384, 512)
+
+
+def hopper_convolution_grid(gpu: Gpu, tokens: int, channels: int) -> tuple[tuple[int, ...], int]:
+    """The grid, and each program's share of the blocks of channels."""
+    tiles, blocks = -(-tokens // 128), channels // 32
+
+    def duration(share: int) -> int:
+        waves = -(-tiles * -(-blocks // share) // gpu.multiprocessors)
+        return waves * (share + 3)  # a program's start costs as much as three blocks
+
+    share = min({-(-blocks // parts) for parts in (1, 2, 3, 4, 6, 8, 12, 24, 96)}, key=duration)
+    return (tiles, -(-blocks // share)), share
+
+
 def taps_fit_registers(channels: int, features: int) -> bool:
     return channels % HOPPER_TAPS["BLOCK_N"] == 0 and features <= 512
 

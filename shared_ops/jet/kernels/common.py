@@ -6,7 +6,7 @@ import triton.language as tl
 from shared_ops.runtime.triton_helpers import LOG2_E
 
 # Counts that change from batch to batch, and index tensors that engines slice at any offset.
-COUNTS = ("tokens", "sequences", "slots", "num_decodes")
+COUNTS = ("tokens", "sequences", "slots", "num_decodes", "share")
 BATCH_TENSORS = ("cu_seqlens", "state_slots", "has_state")
 
 

@@ -10,7 +10,7 @@ from shared_ops.runtime.triton_helpers import dot, narrow
 @triton.jit
 def _sequences_of(token, cu_seqlens, sequences):
     """The last sequence that starts at or before each token, by bisection."""
-    low = tl.zeros_like(token)
+    low = token * 0
     span = sequences + 1
     while span > 1:
         half = span // 2
@@ -27,29 +27,44 @@ def activate(features, out, stride, R: tl.constexpr, BLOCK_R: tl.constexpr):
     tl.store(out + token * R + r, narrow(silu(values), out.dtype.element_ty), mask=r < R)
 
 
+@triton.jit
+def input_rows(
+    token, x, history, cu_seqlens, state_slots, has_state, tokens, sequences, slots, x_stride,
+    CHANNELS: tl.constexpr, W: tl.constexpr,
+):  # fmt: skip
+    """The W rows that each token reads, oldest first; whether it is live; and its result if not.
+
+    `x` and `history` point at a run of channels: a choice between single pointers would hide their
+    alignment from the compiler.
+    """
+    sequence = _sequences_of(token, cu_seqlens, sequences)
+    start, _, slot, _ = load_sequence(
+        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
+    )
+    rows = ()
+    for w in tl.static_range(W):
+        age = token - start + w  # in the window, continued by the sequence's tokens
+        kept = history + (sequence.to(tl.int64) * (W - 1) + age) * CHANNELS
+        rows += (tl.where(age < W - 1, kept, x + (token.to(tl.int64) + (w + 1 - W)) * x_stride),)
+    live = (start <= token) & (token < tokens) & (slot >= 0) & (slot < slots)
+    return rows, live, padding_value(slot)
+
+
 @batch_kernel
 def convolve(
-    x, features, weight, bias, windows, out, cu_seqlens, state_slots, has_state,
-    tokens, sequences, slots,
-    x_stride, features_stride, weight_stride, out_stride, slot_stride,
-    CHANNEL_STRIDE: tl.constexpr, AGE_STRIDE: tl.constexpr,
+    x, features, weight, bias, history, out, cu_seqlens, state_slots, has_state,
+    tokens, sequences, slots, x_stride, features_stride, out_stride, weight_stride,
     CHANNELS: tl.constexpr, R: tl.constexpr, W: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    """`features` have been through their silu. Windows are only read.
+    """`features` have been through their silu.
 
     Tiles span sequences, so that short ones share a pass over the weight.
     """
     channel_blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
-    token = tl.program_id(0) // channel_blocks * BLOCK_T + tl.arange(0, BLOCK_T)
+    token = (tl.program_id(0) // channel_blocks * BLOCK_T + tl.arange(0, BLOCK_T))[:, None]
     first_channel = tl.program_id(0) % channel_blocks * BLOCK_C
-    present, row = token < tokens, token.to(tl.int64)[:, None]
-    dtype: tl.constexpr = x.dtype.element_ty
-
-    sequence = _sequences_of(token, cu_seqlens, sequences)
-    start, _, slot, resumes = load_sequence(
-        cu_seqlens, state_slots, has_state, sequence, sequences, tokens
-    )
+    present, row = token < tokens, token.to(tl.int64)
 
     channel = first_channel + tl.arange(0, BLOCK_C)
     real = channel < CHANNELS
@@ -59,11 +74,7 @@ def convolve(
         taps += (tl.zeros((BLOCK_T, BLOCK_C), tl.float32),)
     for first in range(0, R, BLOCK_R):
         r = first + tl.arange(0, BLOCK_R)
-        hidden = tl.load(
-            features + row * features_stride + r,
-            mask=present[:, None] & (r < R),
-            other=0.0,
-        )
+        hidden = tl.load(features + row * features_stride + r, mask=present & (r < R), other=0.0)
         summed = ()
         for w in tl.static_range(W):
             pointers = weight + (first_tap + w) * weight_stride + r[:, None]
@@ -71,35 +82,29 @@ def convolve(
             summed += (dot(hidden, generator, taps[w]),)
         taps = summed
 
-    live = (present & (slot >= 0) & (slot < slots))[:, None] & real
-    windows += slot[:, None] * slot_stride + channel.to(tl.int64) * CHANNEL_STRIDE
+    rows, live, filler = input_rows(
+        token, x + channel[None, :], history + channel[None, :], cu_seqlens, state_slots, has_state,
+        tokens, sequences, slots, x_stride, CHANNELS, W,
+    )  # fmt: skip
     inputs, offsets = (), ()  # all loaded before any is used, so that their latencies overlap
     for w in tl.static_range(W):
-        age = (token - start + w)[:, None]  # in the window, continued by the sequence's tokens
-        source = x + (row + (w + 1 - W)) * x_stride + channel
-        value = tl.load(source, mask=live & (age >= W - 1), other=0.0)
-        if w < W - 1:
-            wanted = live & resumes[:, None] & (age < W - 1)
-            kept = tl.load(windows + age.to(tl.int64) * AGE_STRIDE, mask=wanted, other=0.0)
-            if kept.dtype != dtype:
-                kept = narrow(kept.to(tl.float32), dtype)
-            value = tl.where(age < W - 1, kept, value)
-        inputs += (value,)
+        inputs += (tl.load(rows[w], mask=live & real, other=0.0),)
         offsets += (tl.load(bias + first_tap + w, mask=real, other=0.0),)
     total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     for w in tl.static_range(W):
         total += (taps[w] + offsets[w].to(tl.float32)) * inputs[w].to(tl.float32)
-    result = tl.where(live, silu(total), padding_value(slot)[:, None])
-    tl.store(out + row * out_stride + channel, narrow(result, dtype), mask=present[:, None] & real)
+    result = narrow(tl.where(live, silu(total), filler), x.dtype.element_ty)
+    tl.store(out + row * out_stride + channel, result, mask=present & real)
 
 
 @batch_kernel
 def advance_windows(
-    x, windows, cu_seqlens, state_slots, has_state, tokens, sequences, slots, x_stride, slot_stride,
+    x, windows, history, cu_seqlens, state_slots, has_state,
+    tokens, sequences, slots, x_stride, slot_stride,
     CHANNEL_STRIDE: tl.constexpr, AGE_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr, W: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """Leave each sequence's last W − 1 inputs in its window, once `convolve` has read it."""
+    """Move each window to `history`, [sequences, W − 1, channels], and store the next one."""
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, tl.program_id(0), sequences, tokens
     )
@@ -110,6 +115,9 @@ def advance_windows(
     source = end - (W - 1) + age
     real = (channel < CHANNELS) & (age < W - 1)
     windows += slot * slot_stride + channel * CHANNEL_STRIDE
+    old = tl.load(windows + age * AGE_STRIDE, mask=real & resumes, other=0.0).to(tl.float32)
+    history += (tl.program_id(0).to(tl.int64) * (W - 1) + age) * CHANNELS + channel
+    tl.store(history, narrow(old, history.dtype.element_ty), mask=real)
     fresh = tl.load(x + source * x_stride + channel, mask=real & (source >= start), other=0.0)
     kept = tl.load(
         windows + (age + end - start) * AGE_STRIDE,

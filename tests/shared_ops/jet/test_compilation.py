@@ -52,7 +52,8 @@ def test_a_layer_fits(arch, shape):
 def test_the_hopper_kernels_compile(release, shape):
     launches = compile_launches(run_layer, 90, shape, "hopper", triton_path=path_of_triton(release))
     assert_fit(launches, 90)
-    assert {"hopper_prepare_chunks", "hopper_scan_chunks"} <= {launch.kernel for launch in launches}
+    kernels = {launch.kernel for launch in launches}
+    assert {"hopper_convolve", "hopper_prepare_chunks", "hopper_scan_chunks"} <= kernels
 
 
 def test_new_token_counts_compile_nothing():

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core, DeltaRule
+from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Convolution, Core, DeltaRule
 from tests.support.tensors import capture_graph, no_host_sync, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -106,6 +106,27 @@ def test_the_hopper_scan(kind, key_dim, value_dim, dtype, state_dtype, gap, devi
         value_dim=value_dim,
         dtype=dtype,
         state_dtype=state_dtype,
+        gap=gap,
+        device=device,
+    )
+    problem.check(problem.run("hopper"))
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs an sm90 GPU")
+@pytest.mark.parametrize(
+    ("value_dim", "features", "dtype", "gap"),
+    [(16, 128, torch.float16, 3), (400, 256, torch.bfloat16, 0), (3072, 512, torch.bfloat16, 16)],
+    ids=str,
+)
+def test_the_hopper_convolution(value_dim, features, dtype, gap, device):
+    """Sequences shorter than the window, and tiles that span several."""
+    problem = Convolution(
+        lengths=[2, 126, 1, 0, 3, 90, 129, 1700],
+        slots=[0, 1, 2, 3, 4, -1, 5, 6],
+        padding=70,
+        value_dim=value_dim,
+        features=features,
+        dtype=dtype,
         gap=gap,
         device=device,
     )
