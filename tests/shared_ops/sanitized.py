@@ -1,4 +1,4 @@
-"""Small calls that reach every GPU kernel: `python -m tests.shared_ops.sanitized WORKLOAD`."""
+"""Small calls that reach every GPU kernel. The module's arguments are a workload and a backend."""
 
 import sys
 from functools import partial
@@ -15,7 +15,6 @@ from shared_ops import (
     write_index_cache,
     write_mla_cache,
 )
-from shared_ops.runtime.devices import gluon_refusal
 from tests.shared_ops.encoder.problems import random_qkv
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
@@ -64,7 +63,7 @@ WORKLOADS = {
 }
 
 if __name__ == "__main__":
-    for backend in ["triton"] if gluon_refusal(GPU) else ["triton", "hopper"]:
-        WORKLOADS[sys.argv[1]](backend)
-        torch.cuda.synchronize()
-        print(f"ran on {backend}", flush=True)
+    workload, backend = sys.argv[1:]
+    WORKLOADS[workload](backend)
+    torch.cuda.synchronize()
+    print(f"ran on {backend}", flush=True)
