@@ -8,7 +8,7 @@ from shared_ops.jet.backends import JET_CORE
 from shared_ops.jet.batch import SequenceBatch
 from shared_ops.jet.layout import projection_layout
 from shared_ops.jet.operators import check_eps, check_state
-from shared_ops.runtime.checks import check_dense_rows, check_tensor
+from shared_ops.runtime.checks import check_output, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
@@ -72,7 +72,7 @@ def _checked_core(
         out = projected.new_empty(tokens, channels)
     else:
         check_tensor("out", out, (tokens, channels), same, device)
-        check_dense_rows("out", out)
+        check_output("out", out)
     _jet_core(projected, *weights, conv_state, state, *batch, out, backend)
     return out
 

@@ -81,6 +81,12 @@ def test_a_state_with_strided_keys(device):
     assert_refused(problem, "state must have stride 1")
 
 
+def test_an_output_whose_rows_overlap(device):
+    problem = Core(lengths=[3, 1], device=device)
+    problem.out = problem.out[:1].expand_as(problem.out)
+    assert_refused(problem, "out must not overlap itself", "triton")
+
+
 def test_sizes_past_the_kernels_limits(device):
     assert_refused(DeltaRule(lengths=[1], key_dim=513, device=device), "up to 512", "triton")
     assert_refused(Convolution(lengths=[1], taps=17, device=device), "up to 16 taps", "triton")
