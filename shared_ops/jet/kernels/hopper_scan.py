@@ -29,6 +29,7 @@ from shared_ops.jet.kernels.hopper_common import (
     tile_rows,
 )
 from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_helpers import new_barriers
 
 _STAGES = gl.constexpr(4)
 _MOVER_REGISTERS = gl.constexpr(152)
@@ -46,14 +47,6 @@ class Ring(NamedTuple):
     gammas: Any
     filled: Any
     released: Any
-
-
-@gluon.jit
-def _barriers(ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -208,8 +201,8 @@ def hopper_scan_chunks(
         new_tiles(dtype, _STAGES, TILE),
         new_tiles(dtype, _STAGES, TILE),
         gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], VECTOR),
-        _barriers(128),  # each thread's copies
-        _barriers(1),
+        new_barriers(_STAGES, 128),  # each thread's copies
+        new_barriers(_STAGES, 1),
     )
     token, length = start.to(gl.int64), end - start
     state += slot * slot_stride + head * HEAD_STRIDE + first_row * ROW_STRIDE

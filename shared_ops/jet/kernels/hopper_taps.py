@@ -15,12 +15,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from shared_ops.jet.kernels.common import silu
 from shared_ops.jet.kernels.hopper_common import batch_kernel, operand
 from shared_ops.runtime.gluon_compat import barrier
+from shared_ops.runtime.gluon_helpers import let_next_kernel_start
 
 _DEPTH = gl.constexpr(128)
 _WEIGHT = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 8, 4], [8, 1, 1], [2, 1, 0]))
 _FEATURES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 2], [1, 0]))
 _TAPS = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 8], [0, 1]))
-_LAUNCH_STEP = gl.constexpr("griddepcontrol.launch_dependents; mov.b32 $0, 0;")
 
 
 @gluon.jit
@@ -61,7 +61,7 @@ def hopper_generate_taps(
     FEATURES_COLUMN: gl.constexpr, CHANNELS: gl.constexpr, R: gl.constexpr, W: gl.constexpr,
     BLOCK_T: gl.constexpr, BLOCK_N: gl.constexpr,
 ):  # fmt: skip
-    gl.inline_asm_elementwise(_LAUNCH_STEP, "=r", [], gl.int32, False, 1)
+    let_next_kernel_start()
     dtype: gl.constexpr = taps.dtype.element_ty
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, BLOCK_T, 16])
     zeros = gl.zeros([BLOCK_N, BLOCK_T], gl.float32, layout)

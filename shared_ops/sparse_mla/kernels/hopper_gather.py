@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from shared_ops.runtime.gluon_compat import barrier
+from shared_ops.runtime.gluon_helpers import let_next_kernel_start
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
     GROUPS,
@@ -49,7 +50,6 @@ mul.rn.bf16x2 high, high, bias;
 mov.b32 {$0, $1}, low;
 mov.b32 {$2, $3}, high;
 }""")
-_LAUNCH_MERGE = gl.constexpr("griddepcontrol.launch_dependents; mov.b32 $0, 0;")
 
 
 @gluon.constexpr_function
@@ -62,7 +62,7 @@ def _layout(per_thread, threads_per_row, warps):
 def gather(
     ring, selection, steps, HAS_ROPE: gl.constexpr, PAGE_SIZE: gl.constexpr, RATIOS: gl.constexpr
 ):
-    gl.inline_asm_elementwise(_LAUNCH_MERGE, "=r", [], gl.int32, False, 1)
+    let_next_kernel_start()
     if selection.kv.dtype.element_ty == gl.uint8:
         _gather_fp8(ring, selection, steps, HAS_ROPE, PAGE_SIZE, RATIOS)
     else:

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_helpers import new_barriers
 from shared_ops.sparse_mla.kernels.common import GROUP, GROUPS, LATENT, ROPE, is_valid, load_slots
 
 ROWS = gl.constexpr(64)
@@ -48,14 +49,6 @@ class Selection(NamedTuple):
     slot_count: Any
     page_stride: Any
     row_stride: Any
-
-
-@gluon.jit
-def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit

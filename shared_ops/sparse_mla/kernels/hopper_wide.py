@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
+from shared_ops.runtime.gluon_helpers import new_barriers
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -36,7 +37,6 @@ from shared_ops.sparse_mla.kernels.hopper_ring import (
     await_half,
     await_queries,
     count_steps,
-    new_barriers,
     new_ring,
     signal,
     start_loading_queries,
