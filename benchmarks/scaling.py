@@ -14,9 +14,8 @@ def cases() -> Iterator[Case]:
     for batch, context in ((32, 16384), (32, 163840), (320, 16384)):
         name = f"sparse MLA decode, batch {batch}, {context} rows"
         yield _alone(decode_case(batch, 16, "plain", context), name)
-    for requests, tokens, keys in ((1, 1024, 32768), (1, 1024, 327680), (16, 1, 32768)):
-        yield _alone(case := selection_case(requests, tokens, keys, 64), f"indexer {case.name}")
-    yield _alone(case := selection_case(160, 1, 32768, 64), f"indexer {case.name}")
+    for sizes in ((1, 1024, 32768), (1, 1024, 327680), (16, 1, 32768), (160, 1, 32768)):
+        yield _alone(case := selection_case(*sizes, heads=64), f"indexer {case.name}")
     for length in (8192, 81920):
         yield _alone(recurrence_case(JET_2B, 1, length))
     for batch in (128, 1280):

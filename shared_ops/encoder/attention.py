@@ -119,8 +119,7 @@ def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packed: bo
             "q must be [tokens, heads, d] with cu_seqlens, or [batch, length, heads, d] without; "
             f"got {list(q_shape)} {'with' if packed else 'without'} cu_seqlens"
         )
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"q must be {' or '.join(map(str, FLOAT_DTYPES))}; got {dtype}")
+    check_tensor("q", q, q_shape, FLOAT_DTYPES)
     heads, head_size = q_shape[-2], q_shape[-1]
     if not 1 <= head_size <= MAX_HEAD_SIZE:
         raise ValueError(f"q's head size must be from 1 to {MAX_HEAD_SIZE}; got {head_size}")

@@ -3,7 +3,14 @@
 import math
 from contextlib import contextmanager
 
+import pytest
 import torch
+
+from shared_ops.runtime.devices import is_hopper
+
+needs_hopper = pytest.mark.skipif(
+    not (torch.cuda.is_available() and is_hopper(torch.device("cuda", 0))), reason="needs sm90"
+)
 
 _GUARD_BYTES = 512
 _POISON = 0xFF  # NaN in every float format, and -1 in every signed integer

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from shared_ops import index_cache_views
-from shared_ops.runtime.devices import is_hopper
-from tests.support.tensors import Guarded
+from tests.support.tensors import Guarded, needs_hopper
 
 E4M3 = torch.float8_e4m3fn
 each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
@@ -16,11 +15,9 @@ each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
 each_backend_slowly = pytest.mark.parametrize(
     "backend", ["reference", pytest.param("triton", marks=pytest.mark.slow)]
 )
-_ON_HOPPER = pytest.mark.skipif(
-    not (torch.cuda.is_available() and is_hopper(torch.device("cuda", 0))), reason="needs sm90"
-)
 each_scorer = pytest.mark.parametrize(
-    "backend", ["reference", "triton", pytest.param("hopper", marks=[pytest.mark.gpu, _ON_HOPPER])]
+    "backend",
+    ["reference", "triton", pytest.param("hopper", marks=[pytest.mark.gpu, needs_hopper])],
 )
 
 

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Convolution, Core, DeltaRule
-from tests.support.tensors import capture_graph, no_host_sync, relative_error
+from tests.support.tensors import capture_graph, needs_hopper, no_host_sync, relative_error
 
 pytestmark = pytest.mark.gpu
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 each_model = pytest.mark.parametrize("sizes", [JET_2B, JET_4B], ids=["2B", "4B"])
 
 
@@ -85,7 +84,7 @@ def test_agreement_with_fla_over_16k_tokens(sizes, device):
     assert max(errors) < 1e-2
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs an sm90 GPU")
+@needs_hopper
 @pytest.mark.parametrize(
     ("kind", "key_dim", "value_dim", "dtype", "state_dtype", "gap"),
     [
@@ -112,7 +111,7 @@ def test_the_hopper_scan(kind, key_dim, value_dim, dtype, state_dtype, gap, devi
     problem.check(problem.run("hopper"))
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs an sm90 GPU")
+@needs_hopper
 @pytest.mark.parametrize(
     ("value_dim", "features", "dtype", "gap"),
     [(16, 128, torch.float16, 3), (400, 256, torch.bfloat16, 0), (3072, 512, torch.bfloat16, 16)],
