@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from shared_ops.runtime.gluon_compat import barrier
+
 _LAUNCH_DEPENDENTS = gl.constexpr("griddepcontrol.launch_dependents; mov.b32 $0, 0;")
 
 
@@ -13,6 +15,16 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def before_specializing():
+    """Call this last before `gl.warp_specialize`.
+
+    Triton 3.6 hands its arguments over through shared memory that slower warps may still be
+    reading, such as the result of a reduction.
+    """
+    barrier()
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ named backend, so what compiles is exactly what that GPU would be given.
 
 import json
 import pkgutil
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -100,9 +101,19 @@ def pretend_gpu(arch):
     return compiled
 
 
+def _assert_barrier_before_specializing(kernel):
+    """Without one, a slow warp may read the partitions' arguments as a reduction's result."""
+    before, specializes, _ = kernel.asm["ttgir"].partition("ttg.warp_specialize")
+    if specializes:
+        last = re.findall(r"^ +(?:%\S+ = )?\"?((?:gpu|tt\w*)\.\w+)", before, re.MULTILINE)[-1]
+        assert last in ("gpu.barrier", "ttg.barrier"), f"{kernel.name} specializes after {last}"
+
+
 def _main(target, arch, args):
     compiled = pretend_gpu(int(arch))
     pkgutil.resolve_name(target)(*json.loads(args))
+    for kernel in compiled:
+        _assert_barrier_before_specializing(kernel)
     launches = [
         Launch(k.name, k.hash, k.metadata.shared, getattr(k.metadata, "tmem_size", 0) or 0)
         for k in compiled

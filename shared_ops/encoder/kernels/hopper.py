@@ -16,6 +16,7 @@ from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments
 from shared_ops.encoder.kernels.tuning import Pipeline, choose_pipeline, split_head
 from shared_ops.encoder.problem import Problem
 from shared_ops.runtime.devices import gpu_of
+from shared_ops.runtime.gluon_helpers import before_specializing
 from shared_ops.runtime.launch import Launcher
 from shared_ops.runtime.triton_helpers import LOG2_E
 
@@ -47,6 +48,7 @@ def _encoder_attention_hopper(
     k = Source(k_ptr, k_batch_stride, k_row_stride, k_head_stride)
     v = Source(v_ptr, v_batch_stride, v_row_stride, v_head_stride)
     scale *= LOG2_E
+    before_specializing()
     gl.warp_specialize(
         [
             (load_jobs, (

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from shared_ops.encoder.kernels.hopper_ring import arrive, fill
+from shared_ops.encoder.kernels.hopper_ring import arrive, claim, fill
 from shared_ops.encoder.kernels.portable import clamped_offset
 
 # Beside each slot of queries is a note with these fields.
@@ -50,10 +50,12 @@ def _start(source, entry, row, head):
 
 @gluon.jit
 def _post_queries(channel, ticket, q, start, note, D: gl.constexpr):
-    slot = fill(channel.q, ticket, q.ptr, start, q.row_stride, note[ROWS], D)
+    slot = claim(channel.q, ticket)
+    # Before the copies: racecheck takes a thread's first arrival for its last.
     for field in gl.static_range(FIELDS):
         value = gl.zeros([1], gl.int64, _SCALAR) + note[field]
         channel.notes.index(FIELDS * slot + field).store(value)
+    fill(channel.q, slot, q.ptr, start, q.row_stride, note[ROWS], D)
     arrive(channel.q.full, slot)
 
 
@@ -97,8 +99,8 @@ def load_jobs(
             k_start = _start(k, entry, key_start, head // GROUP)
             v_start = _start(v, entry, key_start, head // GROUP)
             for _ in range(tiles):
-                fill(channel.k, kv_ticket, k.ptr, k_start, k.row_stride, rows, D)
-                fill(channel.v, kv_ticket, v.ptr, v_start, v.row_stride, rows, D)
+                fill(channel.k, claim(channel.k, kv_ticket), k.ptr, k_start, k.row_stride, rows, D)
+                fill(channel.v, claim(channel.v, kv_ticket), v.ptr, v_start, v.row_stride, rows, D)
                 k_start += rows * k.row_stride
                 v_start += rows * v.row_stride
                 rows = BLOCK_K

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_helpers import new_barriers
 
 THREADS = gl.constexpr(128)  # in a warpgroup
 UNIT = gl.constexpr(8)  # strides count 16 bytes
@@ -43,12 +44,7 @@ def allocate(
     """A slot is full after FILLS arrivals, and empty again after READERS."""
     main = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, MAIN], _swizzled(MAIN))
     rest = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, REST], _swizzled(REST)) if REST else main
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(full.index(slot), FILLS)
-        mbarrier.init(empty.index(slot), READERS)
-    return Ring(main, rest, full, empty)
+    return Ring(main, rest, new_barriers(SLOTS, FILLS), new_barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -74,16 +70,21 @@ def _copy(tile, ptr, stride, rows, FIRST: gl.constexpr, D: gl.constexpr):
 
 
 @gluon.jit
-def fill(ring, ticket, ptr, start, stride, rows, D: gl.constexpr):
-    """Start copying `rows` rows of D columns, padded with zeros. Each thread arrives when done."""
+def claim(ring, ticket):
+    """Wait until the ticket's slot is empty. Returns that slot."""
     slot, phase = _slot_and_phase(ring, ticket)
     mbarrier.wait(ring.empty.index(slot), phase ^ 1)
+    return slot
+
+
+@gluon.jit
+def fill(ring, slot, ptr, start, stride, rows, D: gl.constexpr):
+    """Start copying `rows` rows of D columns, padded with zeros. Each thread arrives when done."""
     ptr, stride, rows = ptr + start * UNIT, _unknown(stride) * UNIT, _unknown(rows)
     _copy(ring.main.index(slot), ptr, stride, rows, 0, D)
     if ring.main.shape[2] < D:
         _copy(ring.rest.index(slot), ptr, stride, rows, ring.main.shape[2], D)
     async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
-    return slot
 
 
 @gluon.jit

@@ -29,7 +29,7 @@ from shared_ops.jet.kernels.hopper_common import (
     tile_rows,
 )
 from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import new_barriers
+from shared_ops.runtime.gluon_helpers import before_specializing, new_barriers
 
 _STAGES = gl.constexpr(4)
 _MOVER_REGISTERS = gl.constexpr(152)
@@ -210,6 +210,7 @@ def hopper_scan_chunks(
     scratch += (token * HEADS + head) * (2 * keys_width + 2 * CHUNK)
     v += token * v_stride + head * v_head_stride + first_row
     out += token * out_stride + head * V + first_row
+    before_specializing()
     gl.warp_specialize(
         [
             (_scan, (ring, state, resumes, length, ROW_STRIDE, K)),

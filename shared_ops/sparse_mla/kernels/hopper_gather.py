@@ -121,7 +121,6 @@ def _gather_fp8(
     slots = _slots(selection, 1)
     for step in range(steps):
         _claim_stage(ring, step, valid)
-        async_copy.mbarrier_arrive(filled_barrier(ring, step, 0), increment_count=False)
         if HAS_ROPE:
             ropes = (rows + ROPE_OFFSET).to(gl.pointer_type(gl.bfloat16))
             copy_rows(ring.ropes.index(step % STAGES), ropes, valid[:, None])

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
+from shared_ops.runtime.gluon_helpers import before_specializing
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -146,11 +147,12 @@ def sparse_mla_narrow(
     queries, q_rope = start_loading_queries(
         q + token * q_token_stride, first_head, heads, q_head_stride, BLOCK_H, HAS_ROPE
     )
-    ring = new_ring(queries.dtype, 6 if FP8 and BLOCK_H > 16 else 8, 1, GATHER_WARPS)
+    ring = new_ring(queries.dtype, 6 if FP8 and BLOCK_H > 16 else 8, 1, GATHER_WARPS, FP8)
     indices += token * indices_stride
     selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
     steps = count_steps(selection)
     GATHER_REGISTERS: gl.constexpr = 168 if GATHER_WARPS == 4 else 112
+    before_specializing()
     results = gl.warp_specialize(
         [
             (_attend, (queries, q_rope, ring, steps, sm_scale * LOG2_E, HAS_ROPE, FP8)),

@@ -35,7 +35,7 @@ class Ring(NamedTuple):
     biases: Any  # [STAGES] of [ROWS]: 0, or −inf for a row to skip
     scales: Any  # [STAGES] of [GROUPS, ROWS], for fp8
     ratios: Any  # the same: each scale over the next
-    filled: Any  # [STAGES × 2] barriers: the vectors and two tiles, then everything
+    filled: Any  # two of [STAGES] barriers: the vectors and two tiles, then everything
     released: Any  # [STAGES] barriers
 
 
@@ -53,15 +53,17 @@ class Selection(NamedTuple):
 
 @gluon.jit
 def new_ring(
-    dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr, GATHER_WARPS: gl.constexpr
-):
+    dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr,
+    GATHER_WARPS: gl.constexpr, FP8: gl.constexpr,
+):  # fmt: skip
+    COPIES: gl.constexpr = 32 * GATHER_WARPS + 1  # each thread's, and one signal
     return Ring(
         gl.allocate_shared_memory(dtype, [TILES, ROWS, GROUP], TILE_LAYOUT),
         gl.allocate_shared_memory(dtype, [STAGES, ROWS, ROPE], TILE_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], VECTOR_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
-        new_barriers(STAGES * 2, 32 * GATHER_WARPS + 1),  # each thread's copies, and one signal
+        (new_barriers(STAGES, 1 if FP8 else COPIES), new_barriers(STAGES, COPIES)),
         new_barriers(STAGES, CONSUMERS),
     )
 
@@ -84,7 +86,7 @@ def signal(target):
 
 @gluon.jit
 def filled_barrier(ring, step, HALF: gl.constexpr):
-    return ring.filled.index(step % STAGES * 2 + HALF)
+    return ring.filled[HALF].index(step % STAGES)
 
 
 @gluon.jit

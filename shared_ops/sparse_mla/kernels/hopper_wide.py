@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import new_barriers
+from shared_ops.runtime.gluon_helpers import before_specializing, new_barriers
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -197,7 +197,7 @@ def sparse_mla_wide(
     queries, q_rope = start_loading_queries(
         q + token * q_token_stride, first_head, heads, q_head_stride, _HEADS, HAS_ROPE
     )
-    ring = new_ring(queries.dtype, 6 if FP8 else 8, 2, 4)
+    ring = new_ring(queries.dtype, 6 if FP8 else 8, 2, 4, FP8)
     handover = Handover(
         gl.allocate_shared_memory(gl.float32, [STAGES + 1, _HEADS], VECTOR_LAYOUT),
         new_barriers(STAGES + 1, 1),
@@ -207,6 +207,7 @@ def sparse_mla_wide(
     target = Target(out, parts, token, first_head, heads, out_token_stride, out_head_stride)
     steps = count_steps(selection)
     scale = sm_scale * LOG2_E
+    before_specializing()
     gl.warp_specialize(
         [
             (_lead, (queries, q_rope, ring, handover, steps, target, scale,
