@@ -36,6 +36,12 @@ class TwinhullCudaPlatform(CudaDeviceMixin, SRTPlatform):
 
         return DecodeCudaGraphRunner
 
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CUDA"
+
+    def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
+        return torch.profiler.ProfilerActivity.CUDA
+
     def apply_server_args_defaults(self, server_args: Any) -> None:
         require_hooks()
         server_args.sampling_backend = server_args.sampling_backend or "pytorch"

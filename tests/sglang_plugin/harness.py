@@ -43,6 +43,8 @@ class SglangServer(Server):
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         flags = ("--model-path", model, "--enable-cache-report", *flags)
         super().__init__([sys.executable, "-m", *launcher, *flags], env)
+        if "--admin-api-key" in flags:
+            self.headers["Authorization"] = f"Bearer {flags[flags.index('--admin-api-key') + 1]}"
 
     def __exit__(self, kind=None, *exception):
         if kind is not None and self._folder.exists():  # pytest shows it beside the failure

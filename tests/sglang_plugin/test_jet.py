@@ -1,5 +1,7 @@
 """Jet-Nemotron through real SGLang, against the authors' outputs."""
 
+import gzip
+
 import pytest
 
 from tests.cases import jet_nemotron as jet
@@ -37,7 +39,7 @@ class TestOneRank:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls):
-        flags = (*FLOAT32, *SCARCE_CACHE, "--chunked-prefill-size", 64)
+        flags = (*FLOAT32, *SCARCE_CACHE, "--chunked-prefill-size", 64, "--admin-api-key", "test")
         with SglangServer(jet.TINY, *flags, as_user=True) as server:
             yield server
 
@@ -64,6 +66,14 @@ class TestOneRank:
         assert server.retracted_requests()
         for answer in answers:
             assert_matches(answer, model_logprobs(jet.TINY, answer.sequence))
+
+    def test_the_profiler_writes_a_trace(self, server, tmp_path):
+        options = {"output_dir": str(tmp_path), "with_stack": False}
+        server.request("/start_profile", options).raise_for_status()
+        server.generate([LONGEST[:8]], 1)
+        server.request("/stop_profile").raise_for_status()
+        (trace,) = tmp_path.glob("*.trace.json.gz")
+        assert b"aten::linear" in gzip.decompress(trace.read_bytes())
 
     def test_window_layers_have_their_own_pool(self, server):
         assert "SWA KV Cache is allocated" in server.log()

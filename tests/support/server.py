@@ -35,6 +35,7 @@ class Server:
     def __init__(self, command, env=None, ready_path="/health"):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-server-"))
         self._ready_path = ready_path
+        self.headers = {}
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", MODEL_NAME]
@@ -91,6 +92,7 @@ class Server:
         """A GET, or a POST of `body`. The caller checks the status."""
         with requests.Session() as session:
             session.trust_env = False  # no proxy
+            session.headers.update(self.headers)
             method = "GET" if body is None else "POST"
             return session.request(
                 method, self.url + path, json=body, stream=stream, timeout=REQUEST_SECONDS
