@@ -1,41 +1,19 @@
 """Watching one call of an operator, to learn the allocations and launches that it amounts to."""
 
 from collections.abc import Callable
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shared_ops.runtime.launch import launch_observer
+from shared_ops.runtime.recipe import STREAM, Allocation, Pointer, Recipe, make_recipe
 
 _aten = torch.ops.aten
 _ALLOCATORS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
 # A replay holds every allocation at once, so a call that allocates in a loop is not replayed.
 _MAX_ALLOCATIONS = 12
-_STREAM = object()
-
-
-class _Pointer(NamedTuple):
-    buffer: int
-    offset: int  # in bytes
-
-
-class Step(NamedTuple):
-    launch: Callable[..., None]  # Triton's launcher of a compiled kernel
-    constants: list[Any]
-    # Picks from one list: the buffers' addresses, the views', the stream, and `constants`.
-    pick_arguments: Callable[[list[Any]], tuple[Any, ...]]
-
-
-class Recipe(NamedTuple):
-    """Buffers are numbered: the call's tensors in order, then its allocations."""
-
-    allocations: list[tuple[Any, ...]]  # shape, strides, dtype
-    views: list[_Pointer]
-    steps: list[Step]
-    pick_result: Callable[[list[torch.Tensor]], Any] | None
 
 
 class _Recorder(TorchDispatchMode):
@@ -45,7 +23,7 @@ class _Recorder(TorchDispatchMode):
         self.buffers = list(inputs)
         # The tensors are kept so that their ids stay unique.
         self.sources = {id(tensor): (i, tensor) for i, tensor in enumerate(inputs)}
-        self.allocations: list[tuple[Any, ...]] = []
+        self.allocations: list[Allocation] = []
         self.launches: list[tuple[Any, list[Any]]] = []
         self.unexplained_launches = 0
         self.replayable = True
@@ -62,7 +40,7 @@ class _Recorder(TorchDispatchMode):
     def _allocated(self, tensor: torch.Tensor) -> bool:
         self.sources[id(tensor)] = len(self.buffers), tensor
         self.buffers.append(tensor)
-        self.allocations.append((tuple(tensor.shape), tensor.stride(), tensor.dtype))
+        self.allocations.append(Allocation(tuple(tensor.shape), tensor.stride(), tensor.dtype))
         return tensor.device == self.device and len(self.allocations) <= _MAX_ALLOCATIONS
 
     def _viewed(self, op: Any, args: Any, result: Any) -> bool:
@@ -77,6 +55,8 @@ class _Recorder(TorchDispatchMode):
 
     def launcher_ran(self, kernel: Any, grid: tuple[int, ...], args: list[Any]) -> None:
         self.unexplained_launches -= 1
+        if kernel.metadata.global_scratch_size or kernel.metadata.instrumentation_mode:
+            self.replayable = False  # its launcher has work of its own to do
         for position, value in enumerate(args):
             if isinstance(value, torch.Tensor):
                 if id(value) not in self.sources:
@@ -84,9 +64,9 @@ class _Recorder(TorchDispatchMode):
                     return
                 buffer = self.sources[id(value)][0]
                 offset = value.data_ptr() - self.buffers[buffer].data_ptr()
-                args[position] = _Pointer(buffer, offset)
+                args[position] = Pointer(buffer, offset)
         metadata = hook = None
-        head = [*grid, _STREAM, kernel.function, kernel.packed_metadata, metadata, hook, hook]
+        head = [*grid, STREAM, kernel.function, kernel.packed_metadata, metadata, hook, hook]
         self.launches.append((kernel.run, head + args))
 
     def recipe(self, result: Any) -> Recipe | None:
@@ -99,23 +79,8 @@ class _Recorder(TorchDispatchMode):
             if number is None or _layout(tensor) != _layout(self.buffers[number]):
                 return None
             numbers.append(number)
-        pointers = {arg for _, args in self.launches for arg in args if type(arg) is _Pointer}
-        views = sorted(pointer for pointer in pointers if pointer.offset)
-        variables = [*(_Pointer(i, 0) for i in range(len(self.buffers))), *views, _STREAM]
-        steps = [_step(launch, args, variables) for launch, args in self.launches]
-        return Recipe(self.allocations, views, steps, itemgetter(*numbers) if numbers else None)
-
-
-def _step(launch: Callable[..., None], args: list[Any], variables: list[Any]) -> Step:
-    constants: list[Any] = []
-    places = []
-    for arg in args:
-        if arg is _STREAM or type(arg) is _Pointer:
-            places.append(variables.index(arg))
-        else:
-            places.append(len(variables) + len(constants))
-            constants.append(arg)
-    return Step(launch, constants, itemgetter(*places))
+        inputs = len(self.buffers) - len(self.allocations)
+        return make_recipe(inputs, self.allocations, self.launches, numbers)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

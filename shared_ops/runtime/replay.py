@@ -8,14 +8,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce, wraps
-from itertools import compress
 from operator import or_
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from shared_ops.runtime.devices import triton_is_interpreted, triton_refusal
-from shared_ops.runtime.recording import Recipe, record
+from shared_ops.runtime.recipe import Recipe, picker
+from shared_ops.runtime.recording import record
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,14 +38,15 @@ class _Form:
     """The calls whose arguments have the same names and types."""
 
     def __init__(self, values: tuple[Any, ...]) -> None:
-        self.is_tensor = [isinstance(value, torch.Tensor) for value in values]
-        self.is_scalar = [type(value) in _SCALARS for value in values]
-        self.is_plain = any(self.is_tensor) and all(map(or_, self.is_tensor, self.is_scalar))
+        tensors = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
+        scalars = [i for i, value in enumerate(values) if type(value) in _SCALARS]
+        self.is_plain = bool(tensors) and len(tensors) + len(scalars) == len(values)
+        self.pick_tensors, self.pick_scalars = picker(tensors), picker(scalars)
         self.signatures: dict[tuple[Any, ...], deque[_Signature]] = defaultdict(
             lambda: deque(maxlen=_MAX_SIGNATURES_A_KEY)
         )
 
-    def remember(self, key: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
+    def remember(self, key: tuple[Any, ...], tensors: tuple[torch.Tensor, ...]) -> None:
         device = tensors[0].device
         if torch.version.hip or triton_is_interpreted() or triton_refusal(device):
             return
@@ -69,25 +70,25 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return function(*args, **kwargs)
-        values: tuple[Any, ...] = (*args, *kwargs.values())
+        values: tuple[Any, ...] = (*args, *kwargs.values()) if kwargs else args
         if (form := forms.get(kinds := (*kwargs, *map(type, values)))) is None:
             form = forms[kinds] = _Form(values)
-        tensors = [*compress(values, form.is_tensor)]
+        tensors = form.pick_tensors(values)
         if not (form.is_plain and tensors[0].is_cuda):
             return function(*args, **kwargs)
 
         addresses, device = [*map(_address, tensors)], torch._C._cuda_getDevice()
         misalignment = reduce(or_, addresses) & 15 and tuple(at & 15 for at in addresses)
-        key = (device, misalignment, tensors[0].shape, *compress(values, form.is_scalar))
+        key = (device, misalignment, tensors[0].shape, form.pick_scalars(values))
         for signature in form.signatures.get(key, ()):
             if not signature.matches(*tensors):
                 continue
             if signature.recipe:
-                return _replay(signature.recipe, tensors, addresses, device)
+                return _replay(signature.recipe, [*tensors], addresses, device)
             if signature.recorded:
                 return function(*args, **kwargs)
             # The first call compiles and warms up, so the second is the one recorded.
-            result, signature.recipe = record(lambda: function(*args, **kwargs), tensors)
+            result, signature.recipe = record(lambda: function(*args, **kwargs), [*tensors])
             signature.recorded = True
             return result
         result = function(*args, **kwargs)
@@ -99,13 +100,8 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _replay(recipe: Recipe, buffers: list[torch.Tensor], addresses: list[int], device: int) -> Any:
-    allocations, views, steps, pick_result = recipe
-    for allocation in allocations:
+    for allocation in recipe.allocations:
         buffers.append(buffer := _guards._empty_strided_cuda(*allocation))
         addresses.append(buffer.data_ptr())
-    for number, offset in views:
-        addresses.append(addresses[number] + offset)
-    addresses.append(torch._C._cuda_getCurrentRawStream(device))
-    for launch, constants, pick_arguments in steps:
-        launch(*pick_arguments(addresses + constants))
-    return pick_result(buffers) if pick_result else None
+    recipe.launch(addresses, torch._C._cuda_getCurrentRawStream(device))
+    return recipe.pick_result(buffers) if recipe.pick_result else None
