@@ -32,12 +32,17 @@ def _attend_batch(
     segments = max(1, rows // queries)
     parts = (x.transpose(1, 2).split(segments) for x in (q, k, v, out))
     for q_part, k_part, v_part, out_part in zip(*parts, strict=True):
-        keys, values = k_part.float(), v_part.float()
+        keys, values = _dense_float(k_part), _dense_float(v_part)
         for start in range(0, queries, rows):
             out_part[:, :, start : start + rows] = scaled_dot_product_attention(
-                q_part[:, :, start : start + rows].float(),
+                _dense_float(q_part[:, :, start : start + rows]),
                 keys,
                 values,
                 scale=scale,
                 enable_gqa=heads != k.shape[2],
             )
+
+
+def _dense_float(x: torch.Tensor) -> torch.Tensor:
+    """A copy: on CUDA, PyTorch picks a kernel that fails on rows not aligned to 16 bytes."""
+    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
