@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from shared_ops.runtime.gluon_compat import barrier
 
@@ -15,6 +15,23 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def signal(target):
+    """One thread arrives for its partition, so all must have come this far."""
+    barrier()
+    mbarrier.arrive(target)
+
+
+@gluon.jit
+def arrive_each(target):
+    """Each thread arrives once its asynchronous copies have landed.
+
+    Plain stores also need a `signal`. Put them before both: racecheck does not always see that
+    one thread's arrival covers the stores of the others.
+    """
+    async_copy.mbarrier_arrive(target, increment_count=False)
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from shared_ops.sparse_mla.formats import FP8_DS_MLA, LATENT_DIM, paging
 from shared_ops.sparse_mla.kernels.merge import sparse_mla_merge
 from shared_ops.sparse_mla.kernels.portable import sparse_mla_portable
 
-_PART_SIZE = LATENT_DIM + 4  # 16-bit elements: a head's output, and two float32 statistics
+_PART_SIZE = LATENT_DIM + 8  # 16-bit elements: a head's output, and four float32 statistics
 _MERGE_BLOCK = 256
 
 
@@ -38,10 +38,11 @@ class Plan:
             MAX_SPLITS=tuning.MAX_SPLITS,
             BLOCK_D=_MERGE_BLOCK,
             EARLY=early_merge,
+            FP8=constants["FP8"],
             num_warps=1,
             **({"launch_pdl": True} if early_merge else {}),
         )
-        self._warm: set[tuple[torch.dtype, bool]] = set()
+        self._warm: set[tuple[Any, ...]] = set()
 
     def run(self, call: AttentionCall) -> None:
         tokens, heads, _ = call.q.shape
@@ -53,6 +54,15 @@ class Plan:
             self._launch(call.of_tokens(0, whole), head_blocks, max(topk, 1))
         if whole < tokens:
             self._launch(call.of_tokens(whole, tokens), head_blocks, size)
+
+    def is_long(self, tokens: int) -> bool:
+        """Whether so many tokens make enough waves for the last one's idle time not to count."""
+        return tokens > tuning.MAX_WAVES_WITH_A_TAIL * self._capacity
+
+    def warm_up(self, call: AttentionCall) -> None:
+        """Compiles for calls like this one, by launching an empty grid."""
+        if _kind(call) not in self._warm:
+            self._launch(call, 0, max(call.indices.shape[-1], 1))
 
     def _launch(self, call: AttentionCall, head_blocks: int, size: int) -> None:
         q, indices, out = dense_rows(call.q), dense_rows(call.indices), call.out
@@ -73,12 +83,16 @@ class Plan:
         )  # fmt: skip
 
         # An empty grid compiles the merge during warm-up, whatever batch that runs.
-        if splits > 1 or (q.dtype, sink is None) not in self._warm:
-            self._warm.add((q.dtype, sink is None))
+        if splits > 1 or _kind(call) not in self._warm:
+            self._warm.add(_kind(call))
             grid = (tokens * heads if splits > 1 else 0, LATENT_DIM // _MERGE_BLOCK)
             self._merge(
                 grid, parts, sink, out, call.max_logits, call.lse, heads, splits, *out_strides
             )
+
+
+def _kind(call: AttentionCall) -> tuple[Any, ...]:
+    return call.q.dtype, call.attn_sink is None, call.topk_length is None
 
 
 def problem_of(call: AttentionCall) -> tuple[torch.device, int, bool, bool, int, int]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from shared_ops.runtime.devices import Gpu
 
 MAX_SPLITS = 32
-_MAX_WAVES_WITH_A_TAIL = 4  # past this, the tail gains less than its launches cost
+MAX_WAVES_WITH_A_TAIL = 4  # past this, the tail gains less than its launches cost
 _PROGRAM_OVERHEAD = 3  # what starting and finishing a program costs, in tiles
 
 
@@ -36,7 +36,7 @@ def divide(
     Those would leave much of a last wave of `capacity` programs idle.
     """
     waves, rest = divmod(tokens * head_blocks, capacity)
-    if not rest or waves > _MAX_WAVES_WITH_A_TAIL or topk <= tiling.rows:
+    if not rest or waves > MAX_WAVES_WITH_A_TAIL or topk <= tiling.rows:
         return tokens, topk
     whole, tiles = waves * capacity // head_blocks, -(-topk // tiling.rows)
     part = _tiles_a_part((tokens - whole) * head_blocks, capacity, tiles, tiling.compute_bound)
@@ -63,8 +63,22 @@ def hopper_tiling(heads: int, fp8: bool) -> Tiling:
     return Tiling(16 if heads <= 16 else 32 if heads <= 32 else 64, 64, 4, 2, 1, compute_bound=fp8)
 
 
+def paired_tiling(heads: int, fp8: bool) -> Tiling | None:
+    """For long batches of few heads: while one block starts, ends or waits, another computes."""
+    if heads > 16 or fp8:
+        return None
+    return Tiling(8 if heads <= 8 else 16, 64, 4, 1, 2)
+
+
 def hopper_resources(tiling: Tiling, fp8: bool) -> dict[str, int]:
     """Widening fp8 takes more gathering warps or, where they do not fit, more registers."""
-    if tiling.heads < 64:
-        return {"BLOCK_H": tiling.heads, "GATHER_WARPS": 8 if fp8 else 4}
-    return {"FOLLOW_REGISTERS": 176 if fp8 else 184, "GATHER_REGISTERS": 112 if fp8 else 72}
+    if tiling.heads == 64:
+        return {"FOLLOW_REGISTERS": 176 if fp8 else 184, "GATHER_REGISTERS": 112 if fp8 else 72}
+    if tiling.resident == 2:
+        resources = {"TILES": 5, "GATHER_WARPS": 4, "GATHER_REGISTERS": 48, "maxnreg": 128}
+    elif fp8:
+        tiles = 6 if tiling.heads > 16 else 8
+        resources = {"TILES": tiles, "GATHER_WARPS": 8, "GATHER_REGISTERS": 112}
+    else:
+        resources = {"TILES": 8, "GATHER_WARPS": 4, "GATHER_REGISTERS": 168}
+    return {"BLOCK_H": tiling.heads, **resources}

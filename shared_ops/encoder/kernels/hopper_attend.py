@@ -17,7 +17,8 @@ from shared_ops.encoder.kernels.hopper_load import (
     key_tiles,
     read_note,
 )
-from shared_ops.encoder.kernels.hopper_ring import arrive, row_layout, take
+from shared_ops.encoder.kernels.hopper_ring import row_layout, take
+from shared_ops.runtime.gluon_helpers import signal
 
 QUERIES = gl.constexpr(64)
 
@@ -99,7 +100,7 @@ def _attend(
     k_slot = take(channel.k, first_ticket)
     fence_async_shared()
     logits = warpgroup_mma_wait(0, [_start_logits(channel, q_slot, k_slot, SPLIT)])
-    arrive(channel.k.empty, k_slot)
+    signal(channel.k.empty.index(k_slot))
     column = gl.arange(0, BLOCK_K, gl.SliceLayout(0, _product_layout(BLOCK_K)))[None, :]
     ragged = keys - (end_ticket - first_ticket - 1) * BLOCK_K
     # column < ragged, with the thread's part on the right: the left is then constant, where
@@ -120,7 +121,7 @@ def _attend(
         pending = _start_logits(channel, q_slot, k_slot, SPLIT)
         _turn("arrive", INDEX + 1, WARPGROUPS)
         logits = warpgroup_mma_wait(0, [pending])
-        arrive(channel.k.empty, k_slot)
+        signal(channel.k.empty.index(k_slot))
         mbarrier.arrive(channel.v.empty.index(v_slot))
 
         new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
@@ -136,7 +137,7 @@ def _attend(
     v_slot = take(channel.v, end_ticket - 1)
     fence_async_shared()
     main, rest = _add_values(main, rest, weights, channel.v, v_slot, SPLIT)
-    arrive(channel.v.empty, v_slot)
+    signal(channel.v.empty.index(v_slot))
     inverse = gl.where(keys > 0, 1 / total, 0.0)
     return _scaled(main, inverse), _scaled(rest, inverse)
 
@@ -166,12 +167,12 @@ def attend_jobs(
                 _store(job_ptr, HEADS * D, rows, rest, MAIN, D)
         else:  # the segment ends before this warpgroup's queries
             for ticket in range(kv_ticket, end_ticket):
-                arrive(channel.k.empty, take(channel.k, ticket))
+                signal(channel.k.empty.index(take(channel.k, ticket)))
                 if ticket > kv_ticket:
                     _turn("sync", INDEX, WARPGROUPS)
                     _turn("arrive", INDEX + 1, WARPGROUPS)
-                arrive(channel.v.empty, take(channel.v, ticket))
-        arrive(channel.q.empty, q_slot)
+                signal(channel.v.empty.index(take(channel.v, ticket)))
+        signal(channel.q.empty.index(q_slot))
         q_ticket, kv_ticket = q_ticket + WARPGROUPS, end_ticket
         q_slot = take(channel.q, q_ticket)
         keys = read_note(channel, q_slot, KEYS).to(gl.int32)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from shared_ops.encoder.kernels.hopper_ring import arrive, claim, fill
+from shared_ops.encoder.kernels.hopper_ring import claim, fill
 from shared_ops.encoder.kernels.portable import clamped_offset
+from shared_ops.runtime.gluon_helpers import signal
 
 # Beside each slot of queries is a note with these fields.
 OUT_ROW, ROWS, KEYS, FIELDS = (gl.constexpr(field) for field in range(4))
@@ -51,12 +52,11 @@ def _start(source, entry, row, head):
 @gluon.jit
 def _post_queries(channel, ticket, q, start, note, D: gl.constexpr):
     slot = claim(channel.q, ticket)
-    # Before the copies: racecheck takes a thread's first arrival for its last.
     for field in gl.static_range(FIELDS):
         value = gl.zeros([1], gl.int64, _SCALAR) + note[field]
         channel.notes.index(FIELDS * slot + field).store(value)
     fill(channel.q, slot, q.ptr, start, q.row_stride, note[ROWS], D)
-    arrive(channel.q.full, slot)
+    signal(channel.q.full.index(slot))
 
 
 @gluon.jit

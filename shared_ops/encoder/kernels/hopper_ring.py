@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import new_barriers
+from shared_ops.runtime.gluon_compat import async_load
+from shared_ops.runtime.gluon_helpers import arrive_each, new_barriers
 
 THREADS = gl.constexpr(128)  # in a warpgroup
 UNIT = gl.constexpr(8)  # strides count 16 bytes
@@ -84,7 +84,7 @@ def fill(ring, slot, ptr, start, stride, rows, D: gl.constexpr):
     _copy(ring.main.index(slot), ptr, stride, rows, 0, D)
     if ring.main.shape[2] < D:
         _copy(ring.rest.index(slot), ptr, stride, rows, ring.main.shape[2], D)
-    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+    arrive_each(ring.full.index(slot))
 
 
 @gluon.jit
@@ -93,9 +93,3 @@ def take(ring, ticket):
     slot, phase = _slot_and_phase(ring, ticket)
     mbarrier.wait(ring.full.index(slot), phase)
     return slot
-
-
-@gluon.jit
-def arrive(barriers, slot):
-    barrier()  # one thread arrives for the whole warpgroup
-    mbarrier.arrive(barriers.index(slot))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
     fence_async_shared,
     mbarrier,
     warpgroup_mma,
@@ -28,8 +27,8 @@ from shared_ops.jet.kernels.hopper_common import (
     operand,
     tile_rows,
 )
-from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import before_specializing, new_barriers
+from shared_ops.runtime.gluon_compat import async_load
+from shared_ops.runtime.gluon_helpers import arrive_each, before_specializing, new_barriers, signal
 
 _STAGES = gl.constexpr(4)
 _MOVER_REGISTERS = gl.constexpr(152)
@@ -83,7 +82,7 @@ def _move(
                 _copy(ring.queries[i].index(stage), row + queries, stride, left)
                 _copy(ring.keys[i].index(stage), row + keys, stride, left)
             async_load(ring.gammas.index(stage), decays + first * HEADS + gl.arange(0, TILE, _FLAT))
-            async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+            arrive_each(ring.filled.index(stage))
 
 
 @gluon.jit
@@ -166,8 +165,7 @@ def _scan(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.constexp
         result = warpgroup_mma_wait(count, deps=(result,))
         values_tile.store((result * K**-0.5).to(dtype))
         tiles = _finish(updated)
-        barrier()
-        mbarrier.arrive(ring.released.index(stage))
+        signal(ring.released.index(stage))
     for i in gl.static_range(count):
         target, real = _state_tile(state, ring.keys, i, ROW_STRIDE, K)
         gl.store(target, tiles[i].to(state.dtype.element_ty), real)

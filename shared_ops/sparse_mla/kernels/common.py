@@ -59,9 +59,12 @@ def row_offsets(slots, page_stride, row_stride, PAGE_SIZE: tl.constexpr):
 
 @triton.jit
 def part_statistics(parts, rows):
-    """`parts` holds `rows` outputs of 512 values, then as many maxima, then as many lse."""
+    """`parts` holds `rows` outputs of 512 values, then as many maxima, then as many lse.
+
+    For fp8, a scale for each half of an output follows: see `scale_part`.
+    """
     maxima = (parts + rows.to(tl.int64) * LATENT).to(tl.pointer_type(tl.float32))
-    return maxima, maxima + rows
+    return maxima, maxima + rows, maxima + 2 * rows
 
 
 @triton.jit
@@ -71,7 +74,7 @@ def finish_softmax(top, total, token, head, heads, attn_sink, max_logits, lse, p
     row = (token * heads + head) * splits + tl.program_id(1)
     denominator = total
     if splits > 1:
-        max_logits, lse = part_statistics(parts, _part_rows(heads, head.shape[0]))
+        max_logits, lse, _ = part_statistics(parts, _part_rows(heads, head.shape[0]))
     elif attn_sink is not None:
         sink = tl.load(attn_sink + head, mask=head < heads, other=0.0)
         denominator += tl.exp2(sink * LOG2_E - top)
@@ -80,6 +83,26 @@ def finish_softmax(top, total, token, head, heads, attn_sink, max_logits, lse, p
     log_total = (top + tl.log2(total)) * LN_2
     tl.store(lse + row, tl.where(empty, float("inf"), log_total), mask=head < heads)
     return tl.where(empty, 0.0, 1 / denominator)
+
+
+@triton.jit
+def scale_part(peak, factor, token, head, heads, parts, HALF: tl.constexpr):
+    """Store the scale of one half. Returns the factor that takes its largest sum, `peak`, to 1.
+
+    With fp8, a part travels as such values in float16. Its weights were rounded together with the
+    rows' scales, and a second rounding to bfloat16 would exceed the tolerance.
+    """
+    row = (token * heads + head) * tl.num_programs(1) + tl.program_id(1)
+    _, _, scales = part_statistics(parts, _part_rows(heads, head.shape[0]))
+    peak = tl.maximum(peak, 1e-30)
+    tl.store(scales + row * 2 + HALF, peak * factor, mask=head < heads)
+    return 1 / peak
+
+
+@triton.jit
+def float16_bits(values, dtype: tl.constexpr):
+    """Rounded to float16, for memory that is typed as `dtype`."""
+    return values.to(tl.float16).to(dtype, bitcast=True)
 
 
 @triton.jit

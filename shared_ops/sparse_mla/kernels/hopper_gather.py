@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import let_next_kernel_start
+from shared_ops.runtime.gluon_helpers import arrive_each, let_next_kernel_start, signal
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
     GROUPS,
@@ -21,11 +21,11 @@ from shared_ops.sparse_mla.kernels.common import (
 )
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     ROWS,
-    STAGES,
+    await_first_half_released,
     await_release,
     copy_rows,
     filled_barrier,
-    signal,
+    stage_of,
     tile_of,
 )
 
@@ -65,6 +65,8 @@ def gather(
     let_next_kernel_start()
     if selection.kv.dtype.element_ty == gl.uint8:
         _gather_fp8(ring, selection, steps, HAS_ROPE, PAGE_SIZE, RATIOS)
+    elif ring.tiles.shape[0] == 5:
+        _gather_by_halves(ring, selection, steps, HAS_ROPE, PAGE_SIZE)
     else:
         _gather_plain(ring, selection, steps, HAS_ROPE, PAGE_SIZE)
 
@@ -83,27 +85,56 @@ def _rows(selection, slots, PAGE_SIZE: gl.constexpr):
 
 
 @gluon.jit
-def _claim_stage(ring, step, valid):
-    await_release(ring, step - STAGES)
-    ring.biases.index(step % STAGES).store(gl.where(valid, 0.0, -float("inf")))
+def _store_biases(ring, step, valid):
+    ring.biases.index(stage_of(ring, step)).store(gl.where(valid, 0.0, -float("inf")))
+
+
+@gluon.jit
+def _copy_tile(ring, step, rows, valid, INDEX: gl.constexpr):
+    copy_rows(tile_of(ring, step, INDEX), rows + INDEX * GROUP, valid[:, None])
+
+
+@gluon.jit
+def _announce(ring, step, HALF: gl.constexpr):
+    arrive_each(filled_barrier(ring, step, HALF))
+    signal(filled_barrier(ring, step, HALF))
 
 
 @gluon.jit
 def _gather_plain(ring, selection, steps, HAS_ROPE: gl.constexpr, PAGE_SIZE: gl.constexpr):
-    gl.static_assert(ring.tiles.shape[0] == STAGES * GROUPS)
+    gl.static_assert(ring.tiles.shape[0] == 2 * GROUPS)
     slots = _slots(selection, 0)
     for step in range(steps):
         rows, valid = _rows(selection, slots, PAGE_SIZE)
         slots = _slots(selection, step + 1)
-        _claim_stage(ring, step, valid)
+        await_release(ring, step - 2)
+        _store_biases(ring, step, valid)
         if HAS_ROPE:
-            copy_rows(ring.ropes.index(step % STAGES), rows + LATENT, valid[:, None])
+            copy_rows(ring.ropes.index(stage_of(ring, step)), rows + LATENT, valid[:, None])
         for group in gl.static_range(GROUPS):
-            copy_rows(tile_of(ring, step, group), rows + group * GROUP, valid[:, None])
+            _copy_tile(ring, step, rows, valid, group)
             if group % 2 == 1:
-                filled = filled_barrier(ring, step, group // 2)
-                async_copy.mbarrier_arrive(filled, increment_count=False)
-                signal(filled)
+                _announce(ring, step, group // 2)
+
+
+@gluon.jit
+def _gather_by_halves(ring, selection, steps, HAS_ROPE: gl.constexpr, PAGE_SIZE: gl.constexpr):
+    """A step's first tile goes to the spare place, and the others to the step before's."""
+    rows, valid = _rows(selection, _slots(selection, 0), PAGE_SIZE)
+    for step in range(steps):
+        slots = _slots(selection, step + 1)
+        _copy_tile(ring, step, rows, valid, 0)
+        await_first_half_released(ring, step - 1)
+        _store_biases(ring, step, valid)
+        _copy_tile(ring, step, rows, valid, 1)
+        _announce(ring, step, 0)
+        _copy_tile(ring, step, rows, valid, 2)
+        await_release(ring, step - 1)
+        _copy_tile(ring, step, rows, valid, 3)
+        if HAS_ROPE:
+            copy_rows(ring.ropes.index(0), rows + LATENT, valid[:, None])
+        _announce(ring, step, 1)
+        rows, valid = _rows(selection, slots, PAGE_SIZE)
 
 
 @gluon.jit
@@ -120,13 +151,15 @@ def _gather_fp8(
     scales, following = _load_scales(rows, valid)
     slots = _slots(selection, 1)
     for step in range(steps):
-        _claim_stage(ring, step, valid)
+        await_release(ring, step - 2)
+        _store_biases(ring, step, valid)
         if HAS_ROPE:
             ropes = (rows + ROPE_OFFSET).to(gl.pointer_type(gl.bfloat16))
-            copy_rows(ring.ropes.index(step % STAGES), ropes, valid[:, None])
-        # Before the next fetch, or the barrier would wait for that too.
-        async_copy.mbarrier_arrive(filled_barrier(ring, step, 1), increment_count=False)
-        _store_scales(ring, step % STAGES, scales, following, RATIOS)
+            copy_rows(ring.ropes.index(stage_of(ring, step)), ropes, valid[:, None])
+        _store_scales(ring, stage_of(ring, step), scales, following, RATIOS)
+        # Before the next fetch, or the barriers would wait for that too.
+        arrive_each(filled_barrier(ring, step, 0))
+        arrive_each(filled_barrier(ring, step, 1))
         async_copy.wait_group(0)
         barrier()
         words = ()
@@ -140,7 +173,7 @@ def _gather_fp8(
         for group in gl.static_range(2):
             tile_of(ring, step, group).store(_widen(words[group]))
         signal(filled_barrier(ring, step, 0))
-        if ring.tiles.shape[0] < STAGES * GROUPS:
+        if ring.tiles.shape[0] < 2 * GROUPS:
             await_release(ring, step - 1)
         for group in gl.static_range(2, GROUPS):
             tile_of(ring, step, group).store(_widen(words[group]))

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import before_specializing
+from shared_ops.runtime.gluon_helpers import before_specializing, signal
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -24,19 +24,22 @@ from shared_ops.sparse_mla.kernels.common import (
     finish_softmax,
     output_rows,
     program_place,
+    scale_part,
 )
 from shared_ops.sparse_mla.kernels.hopper_gather import gather
+from shared_ops.sparse_mla.kernels.hopper_output import output_bits
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     MATRIX_LAYOUT,
     ROWS,
-    STAGES,
     TILE_LAYOUT,
     Selection,
     await_half,
     await_queries,
     count_steps,
     new_ring,
-    signal,
+    release_first_half,
+    scan_slots,
+    stage_of,
     start_loading_queries,
     tile_of,
 )
@@ -48,15 +51,17 @@ _STORE_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 @gluon.jit
 def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, FP8: gl.constexpr):
     """[ROWS, heads], the rows' biases, and each group's scales if there are any."""
-    stage = step % STAGES
+    stage = stage_of(ring, step)
     # With 32 heads the products are the bottleneck, and a second wait costs 4% more than it hides.
-    BY_HALVES: gl.constexpr = FP8 or zeros.shape[1] == 16
+    BY_HALVES: gl.constexpr = FP8 or zeros.shape[1] <= 16
+    PAIRED: gl.constexpr = ring.tiles.shape[0] == 5
     logits, products, scales = zeros, (), ()
     for group in gl.static_range(GROUPS):
         if group == 0 or (group == 2 and BY_HALVES):
             await_half(ring, step, group // 2 if BY_HALVES else 1)
         keys = tile_of(ring, step, group)
-        query = queries.index(group).permute((1, 0))
+        # The shift gives 0. It keeps descriptors from being computed early, and spilled.
+        query = queries.index(group + (step >> 30) if PAIRED else group).permute((1, 0))
         if FP8:
             products += (warpgroup_mma(keys, query, zeros, use_acc=False, is_async=True),)
         else:
@@ -105,7 +110,7 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, FP8: gl
     sums = (empty, empty, empty, empty)
     await_queries()
     for step in range(steps):
-        stage = step % STAGES
+        stage = stage_of(ring, step)
         logits, biases, scales = _logits(queries, q_rope, ring, step, zeros, HAS_ROPE, FP8)
         logits = logits * scale + biases
         new_top = _raise_top(top, logits, maxima)
@@ -128,6 +133,10 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, FP8: gl
             if FP8:
                 operand = scaled_weights.index(group).permute((1, 0))
             pending += (warpgroup_mma(values, operand, sums[group], is_async=True),)
+        if ring.tiles.shape[0] == 5:
+            early = warpgroup_mma_wait(2, deps=pending[:2])
+            release_first_half(ring)
+            pending = (early[0], early[1], pending[2], pending[3])
         done = warpgroup_mma_wait(0, deps=pending)
         sums = (done[0], done[1], done[2], done[3])
         signal(ring.released.index(stage))
@@ -141,17 +150,18 @@ def sparse_mla_narrow(
     q_token_stride, q_head_stride, page_stride, row_stride, indices_stride,
     out_token_stride, out_head_stride,
     HAS_ROPE: gl.constexpr, FP8: gl.constexpr, D_V: gl.constexpr, PAGE_SIZE: gl.constexpr,
-    BLOCK_H: gl.constexpr, GATHER_WARPS: gl.constexpr,
+    BLOCK_H: gl.constexpr, TILES: gl.constexpr,
+    GATHER_WARPS: gl.constexpr, GATHER_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     token, first_head, start, end = program_place(heads, topk, split_size, topk_length, BLOCK_H)
+    indices += token * indices_stride
+    selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
+    first_slots = scan_slots(selection, 0)
     queries, q_rope = start_loading_queries(
         q + token * q_token_stride, first_head, heads, q_head_stride, BLOCK_H, HAS_ROPE
     )
-    ring = new_ring(queries.dtype, 6 if FP8 and BLOCK_H > 16 else 8, 1, GATHER_WARPS, FP8)
-    indices += token * indices_stride
-    selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
-    steps = count_steps(selection)
-    GATHER_REGISTERS: gl.constexpr = 168 if GATHER_WARPS == 4 else 112
+    ring = new_ring(queries.dtype, TILES, 1, GATHER_WARPS)
+    steps = count_steps(selection, first_slots)
     before_specializing()
     results = gl.warp_specialize(
         [
@@ -165,10 +175,17 @@ def sparse_mla_narrow(
     top, total = results[GROUPS], results[GROUPS + 1]
     head = first_head + gl.arange(0, BLOCK_H, top.type.layout)
     factor = finish_softmax(top, total, token, head, heads, attn_sink, max_logits, lse, parts)
-    head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(0, _STORE_LAYOUT))[None, :]
-    rows = output_rows(out, parts, token, head, heads, out_token_stride, out_head_stride)
+    if FP8 and gl.num_programs(1) > 1:
+        peaks = gl.abs(results[0])
+        for group in gl.static_range(1, GROUPS):
+            peaks = gl.maximum(peaks, gl.abs(results[group]))
+        peak = gl.max(peaks, 0)
+        scale_part(peak, factor, token, head, heads, parts, 0)  # one peak serves both halves
+        factor = scale_part(peak, factor, token, head, heads, parts, 1)
+    column = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(0, _STORE_LAYOUT))[None, :]
+    rows = output_rows(out, parts, token, column, heads, out_token_stride, out_head_stride)
     for group in gl.static_range(GROUPS):
         dims = group * GROUP + gl.arange(0, GROUP, gl.SliceLayout(1, _STORE_LAYOUT))[:, None]
-        result = (results[group] * factor[None, :]).to(queries.dtype)
-        mask = (head < heads) & (dims < D_V)
+        result = output_bits(results[group] * factor[None, :], queries.dtype, FP8)
+        mask = (column < heads) & (dims < D_V)
         gl.store(rows + dims, gl.convert_layout(result, _STORE_LAYOUT), mask)

@@ -2,6 +2,8 @@
 
 A step is 64 rows, as four tiles of 128 latent values and one of rope, in 16 bits. The ring holds
 two steps. Where memory is short it has six tiles, and a step's last two wait for the step before.
+Where two blocks share a multiprocessor each holds one step and one tile, and releases a step by
+halves.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +17,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import new_barriers
+from shared_ops.runtime.gluon_helpers import new_barriers, signal
 from shared_ops.sparse_mla.kernels.common import GROUP, GROUPS, LATENT, ROPE, is_valid, load_slots
 
 ROWS = gl.constexpr(64)
-STAGES = gl.constexpr(2)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -30,13 +31,13 @@ _FROM_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
 
 
 class Ring(NamedTuple):
-    tiles: Any  # 8 or 6 of [ROWS, GROUP]
-    ropes: Any  # [STAGES] of [ROWS, ROPE]
-    biases: Any  # [STAGES] of [ROWS]: 0, or −inf for a row to skip
-    scales: Any  # [STAGES] of [GROUPS, ROWS], for fp8
+    tiles: Any  # 8, 6 or 5 of [ROWS, GROUP]
+    ropes: Any  # [stages] of [ROWS, ROPE]
+    biases: Any  # [stages] of [ROWS]: 0, or −inf for a row to skip
+    scales: Any  # [stages] of [GROUPS, ROWS], for fp8
     ratios: Any  # the same: each scale over the next
-    filled: Any  # two of [STAGES] barriers: the vectors and two tiles, then everything
-    released: Any  # [STAGES] barriers
+    filled: Any  # [stages × 2] barriers: the vectors and two tiles, then everything
+    released: Any  # a barrier for each of two stages, or for one stage and its first half
 
 
 class Selection(NamedTuple):
@@ -53,53 +54,67 @@ class Selection(NamedTuple):
 
 @gluon.jit
 def new_ring(
-    dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr,
-    GATHER_WARPS: gl.constexpr, FP8: gl.constexpr,
-):  # fmt: skip
-    COPIES: gl.constexpr = 32 * GATHER_WARPS + 1  # each thread's, and one signal
+    dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr, GATHER_WARPS: gl.constexpr
+):
+    STAGES: gl.constexpr = 1 if TILES == 5 else 2
     return Ring(
         gl.allocate_shared_memory(dtype, [TILES, ROWS, GROUP], TILE_LAYOUT),
         gl.allocate_shared_memory(dtype, [STAGES, ROWS, ROPE], TILE_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], VECTOR_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
-        (new_barriers(STAGES, 1 if FP8 else COPIES), new_barriers(STAGES, COPIES)),
-        new_barriers(STAGES, CONSUMERS),
+        new_barriers(STAGES * 2, 32 * GATHER_WARPS + 1),  # each thread, and one signal
+        new_barriers(2, CONSUMERS),
     )
 
 
 @gluon.jit
-def tile_of(ring, step, INDEX: gl.constexpr):
-    if ring.tiles.shape[0] == STAGES * GROUPS:
-        first = step % STAGES * GROUPS + INDEX // 2 * 2
-    else:
-        first = (2 * step + INDEX // 2) % 3 * 2
-    return ring.tiles.index(first + INDEX % 2)
+def stage_of(ring, step):
+    return step % ring.biases.shape[0]
 
 
 @gluon.jit
-def signal(target):
-    """One thread arrives for its partition, so all must have come this far."""
-    barrier()
-    mbarrier.arrive(target)
+def phase_of(ring, step):
+    return step // ring.biases.shape[0] & 1
+
+
+@gluon.jit
+def tile_of(ring, step, INDEX: gl.constexpr):
+    if ring.tiles.shape[0] == 8:
+        place = stage_of(ring, step) * GROUPS + INDEX // 2 * 2 + INDEX % 2
+    elif ring.tiles.shape[0] == 6:
+        place = (2 * step + INDEX // 2) % 3 * 2 + INDEX % 2
+    else:
+        place = ((gl.cast(step, gl.uint32) * GROUPS + INDEX) % 5).to(gl.int32)
+    return ring.tiles.index(place)
 
 
 @gluon.jit
 def filled_barrier(ring, step, HALF: gl.constexpr):
-    return ring.filled[HALF].index(step % STAGES)
+    return ring.filled.index(stage_of(ring, step) * 2 + HALF)
 
 
 @gluon.jit
 def await_half(ring, step, HALF: gl.constexpr):
-    mbarrier.wait(filled_barrier(ring, step, HALF), step // STAGES & 1)
+    mbarrier.wait(filled_barrier(ring, step, HALF), phase_of(ring, step))
     fence_async_shared()
 
 
 @gluon.jit
 def await_release(ring, step):
     """The steps before the first count as released."""
-    step += STAGES
-    mbarrier.wait(ring.released.index(step % STAGES), (step // STAGES & 1) ^ 1)
+    step += 2 * ring.biases.shape[0]
+    mbarrier.wait(ring.released.index(stage_of(ring, step)), phase_of(ring, step))
+
+
+@gluon.jit
+def release_first_half(ring):
+    signal(ring.released.index(1))
+
+
+@gluon.jit
+def await_first_half_released(ring, step):
+    mbarrier.wait(ring.released.index(1), step & 1)
 
 
 @gluon.jit
@@ -128,13 +143,22 @@ def await_queries():
 
 
 @gluon.jit
-def count_steps(selection):
-    """The stages up to the last valid column. Short requests end in a long run of −1."""
-    last = gl.zeros([_SCAN], gl.int32, _FLAT_LAYOUT)
-    for first in range(selection.start, selection.end, _SCAN):
-        columns = first + gl.arange(0, _SCAN, _FLAT_LAYOUT)
-        slots = load_slots(selection.indices, columns, selection.end)
-        last = gl.where(is_valid(slots, selection.slot_count), columns + 1 - selection.start, last)
+def scan_slots(selection, first):
+    columns = selection.start + first + gl.arange(0, _SCAN, _FLAT_LAYOUT)
+    return load_slots(selection.indices, columns, selection.end)
+
+
+@gluon.jit
+def count_steps(selection, first_slots):
+    """The steps up to the last valid column. Short requests end in a long run of −1.
+
+    `first_slots` is `scan_slots(selection, 0)`, asked for early so that it has arrived.
+    """
+    counts = 1 + gl.arange(0, _SCAN, _FLAT_LAYOUT)
+    last = gl.where(is_valid(first_slots, selection.slot_count), counts, 0)
+    for first in range(_SCAN, selection.end - selection.start, _SCAN):
+        valid = is_valid(scan_slots(selection, first), selection.slot_count)
+        last = gl.where(valid, first + counts, last)
     steps = (gl.max(last, 0) + ROWS - 1) // ROWS
     # Unless ptxas sees that a warp agrees on it, the loops lose their uniform registers.
     return gl.inline_asm_elementwise(_FROM_FIRST_LANE, "=r,r", [steps], gl.int32, True, 1)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import before_specializing, new_barriers
+from shared_ops.runtime.gluon_helpers import arrive_each, before_specializing, new_barriers, signal
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -24,26 +24,31 @@ from shared_ops.sparse_mla.kernels.common import (
     UNALIGNED,
     UNSPECIALIZED,
     finish_softmax,
+    float16_bits,
     output_rows,
     program_place,
+    scale_part,
 )
 from shared_ops.sparse_mla.kernels.hopper_gather import gather
+from shared_ops.sparse_mla.kernels.hopper_output import output_bits
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     COPY_LAYOUT,
     ROWS,
-    STAGES,
     VECTOR_LAYOUT,
     Selection,
     await_half,
     await_queries,
     count_steps,
     new_ring,
-    signal,
+    phase_of,
+    scan_slots,
+    stage_of,
     start_loading_queries,
     tile_of,
 )
 
 _HEADS = gl.constexpr(64)
+_LAST = gl.constexpr(2)  # the handover's slot after those of the two stages
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, _SUMS.value, 2))
@@ -68,7 +73,7 @@ class Target(NamedTuple):
 
 @gluon.jit
 def _logits(queries, q_rope, ring, step, HAS_ROPE: gl.constexpr, FP8: gl.constexpr):
-    stage = step % STAGES
+    stage = stage_of(ring, step)
     per_row: gl.constexpr = gl.SliceLayout(0, _LOGITS)
     logits = gl.zeros([_HEADS, ROWS], gl.float32, _LOGITS)
     for group in gl.static_range(GROUPS):
@@ -93,21 +98,36 @@ def _logits(queries, q_rope, ring, step, HAS_ROPE: gl.constexpr, FP8: gl.constex
 
 @gluon.jit
 def _scaled_weights(ring, stage, INDEX: gl.constexpr):
-    weights = ring.ropes.index(stage).load(_WEIGHTS)
-    return weights * ring.scales.index(stage).slice(INDEX, 1).load(_WEIGHTS).to(weights.dtype)
+    """They wait in float16: two roundings to bfloat16 would exceed the tolerance."""
+    bits = ring.ropes.index(stage).load(_WEIGHTS)
+    scales = ring.scales.index(stage).slice(INDEX, 1).load(_WEIGHTS)
+    return (bits.to(gl.float16, bitcast=True).to(gl.float32) * scales).to(bits.dtype)
+
+
+@gluon.jit
+def _scaled_own_weights(weights, ring, stage, INDEX: gl.constexpr):
+    scales = ring.scales.index(stage).slice(INDEX, 1).load(_LOGITS)
+    return gl.convert_layout((weights * scales).to(ring.ropes.dtype), _WEIGHTS)
 
 
 @gluon.jit
 def _accumulate(sums, weights, decay, ring, step, HALF: gl.constexpr, FP8: gl.constexpr):
     """Add one step to this half of the output, and release its stage."""
-    stage = step % STAGES
+    stage = stage_of(ring, step)
     left, right = tile_of(ring, step, 2 * HALF), tile_of(ring, step, 2 * HALF + 1)
     first, second = sums[0] * decay[:, None], sums[1] * decay[:, None]
-    if FP8:
+    if FP8 and HALF == 0:
+        for_left = _scaled_own_weights(weights, ring, stage, 0)
+        first = warpgroup_mma(for_left, left, first, is_async=True)
+        for_right = _scaled_own_weights(weights, ring, stage, 1)
+        second = warpgroup_mma(for_right, right, second, is_async=True)
+        first, second, _, _ = warpgroup_mma_wait(0, deps=[first, second, for_left, for_right])
+    elif FP8:
         # One after the other: two scaled copies of the weights do not fit in the registers.
         weights = _scaled_weights(ring, stage, 2 * HALF)
         first = warpgroup_mma(weights, left, first)
-        weights = _scaled_weights(ring, stage, 2 * HALF + 1)
+        # The shift gives 0, and makes the compiler load them again.
+        weights = _scaled_weights(ring, stage + (step >> 30), 2 * HALF + 1)
         second = warpgroup_mma(weights, right, second)
     else:
         first = warpgroup_mma(weights, left, first, is_async=True)
@@ -118,10 +138,18 @@ def _accumulate(sums, weights, decay, ring, step, HALF: gl.constexpr, FP8: gl.co
 
 
 @gluon.jit
-def _store_half(sums, factor, staging, target, HALF: gl.constexpr, D_V: gl.constexpr):
+def _store_half(
+    sums, factor, staging, target, HALF: gl.constexpr, FP8: gl.constexpr, D_V: gl.constexpr
+):
     """Through the spent query tiles, so that each thread stores 16 bytes at a time."""
+    if FP8 and gl.num_programs(1) > 1:
+        peak = gl.max(gl.maximum(gl.abs(sums[0]), gl.abs(sums[1])), 1)
+        own = target.first_head + gl.arange(0, _HEADS, factor.type.layout)
+        factor = scale_part(peak, factor, target.token, own, target.heads, target.parts, HALF)
     for i in gl.static_range(2):
-        staging.index(2 * HALF + i).store((sums[i] * factor[:, None]).to(staging.dtype))
+        staging.index(2 * HALF + i).store(
+            output_bits(sums[i] * factor[:, None], staging.dtype, FP8)
+        )
     barrier()
     head = target.first_head + gl.arange(0, _HEADS, gl.SliceLayout(1, COPY_LAYOUT))[:, None]
     rows = output_rows(
@@ -130,8 +158,14 @@ def _store_half(sums, factor, staging, target, HALF: gl.constexpr, D_V: gl.const
     )  # fmt: skip
     for group in gl.static_range(2 * HALF, 2 * HALF + 2):
         dims = group * GROUP + gl.arange(0, GROUP, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
-        result = staging.index(group).load(COPY_LAYOUT)
-        gl.store(rows + dims, result, (head < target.heads) & (dims < D_V))
+        staged = staging.index(group).load(COPY_LAYOUT)
+        gl.store(rows + dims, staged, (head < target.heads) & (dims < D_V))
+
+
+@gluon.jit
+def _hand_over(handover, slot):
+    arrive_each(handover.ready.index(slot))
+    signal(handover.ready.index(slot))
 
 
 @gluon.jit
@@ -146,28 +180,30 @@ def _lead(
     sums = (zeros, zeros)
     await_queries()
     for step in range(steps):
-        stage = step % STAGES
+        stage = stage_of(ring, step)
         logits, biases = _logits(queries, q_rope, ring, step, HAS_ROPE, FP8)
         logits = logits * scale + biases[None, :]
         new_top = gl.maximum(top, gl.max(logits, 1))
         decay = gl.exp2(top - new_top)
         weights = gl.exp2(logits - new_top[:, None])
         top, total = new_top, total * decay + gl.sum(weights, 1)
-        weights = gl.convert_layout(weights.to(queries.dtype), _WEIGHTS)
+        narrowed = float16_bits(weights, queries.dtype) if FP8 else weights.to(queries.dtype)
+        narrowed = gl.convert_layout(narrowed, _WEIGHTS)
         barrier()  # every warp has read the rope
         handover.factors.index(stage).store(decay)
-        ring.ropes.index(stage).store(weights)
-        signal(handover.ready.index(stage))
+        ring.ropes.index(stage).store(narrowed)
+        _hand_over(handover, stage)
         decay = gl.convert_layout(decay, gl.SliceLayout(1, _SUMS))
-        sums = _accumulate(sums, weights, decay, ring, step, 0, FP8)
+        sums = _accumulate(sums, weights if FP8 else narrowed, decay, ring, step, 0, FP8)
 
     head = target.first_head + gl.arange(0, _HEADS, per_head)
     factor = finish_softmax(
         top, total, target.token, head, target.heads, attn_sink, max_logits, lse, target.parts
     )
-    handover.factors.index(STAGES).store(factor)
-    signal(handover.ready.index(STAGES))
-    _store_half(sums, gl.convert_layout(factor, gl.SliceLayout(1, _SUMS)), queries, target, 0, D_V)
+    handover.factors.index(_LAST).store(factor)
+    _hand_over(handover, _LAST)
+    factor = gl.convert_layout(factor, gl.SliceLayout(1, _SUMS))
+    _store_half(sums, factor, queries, target, 0, FP8, D_V)
 
 
 @gluon.jit
@@ -176,12 +212,12 @@ def _follow(queries, ring, handover, steps, target, FP8: gl.constexpr, D_V: gl.c
     zeros = gl.zeros([_HEADS, GROUP], gl.float32, _SUMS)
     sums = (zeros, zeros)
     for step in range(steps):
-        stage = step % STAGES
-        mbarrier.wait(handover.ready.index(stage), step // STAGES & 1)
+        stage = stage_of(ring, step)
+        mbarrier.wait(handover.ready.index(stage), phase_of(ring, step))
         decay = handover.factors.index(stage).load(per_head)
         sums = _accumulate(sums, ring.ropes.index(stage).load(_WEIGHTS), decay, ring, step, 1, FP8)
-    mbarrier.wait(handover.ready.index(STAGES), 0)
-    _store_half(sums, handover.factors.index(STAGES).load(per_head), queries, target, 1, D_V)
+    mbarrier.wait(handover.ready.index(_LAST), 0)
+    _store_half(sums, handover.factors.index(_LAST).load(per_head), queries, target, 1, FP8, D_V)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED, do_not_specialize_on_alignment=UNALIGNED)
@@ -194,18 +230,19 @@ def sparse_mla_wide(
     FOLLOW_REGISTERS: gl.constexpr, GATHER_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     token, first_head, start, end = program_place(heads, topk, split_size, topk_length, _HEADS)
+    indices += token * indices_stride
+    selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
+    first_slots = scan_slots(selection, 0)
     queries, q_rope = start_loading_queries(
         q + token * q_token_stride, first_head, heads, q_head_stride, _HEADS, HAS_ROPE
     )
-    ring = new_ring(queries.dtype, 6 if FP8 else 8, 2, 4, FP8)
+    ring = new_ring(queries.dtype, 6 if FP8 else 8, 2, 4)
     handover = Handover(
-        gl.allocate_shared_memory(gl.float32, [STAGES + 1, _HEADS], VECTOR_LAYOUT),
-        new_barriers(STAGES + 1, 1),
+        gl.allocate_shared_memory(gl.float32, [_LAST + 1, _HEADS], VECTOR_LAYOUT),
+        new_barriers(_LAST + 1, 128 + 1),
     )
-    indices += token * indices_stride
-    selection = Selection(indices, start, end, kv, slot_count, page_stride, row_stride)
     target = Target(out, parts, token, first_head, heads, out_token_stride, out_head_stride)
-    steps = count_steps(selection)
+    steps = count_steps(selection, first_slots)
     scale = sm_scale * LOG2_E
     before_specializing()
     gl.warp_specialize(

@@ -15,6 +15,7 @@ from shared_ops.sparse_mla.kernels.common import LATENT, LOWEST_LOGIT, part_stat
 def sparse_mla_merge(
     parts, attn_sink, out, max_logits, lse, heads, splits, out_token_stride, out_head_stride,
     D_V: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr,
+    FP8: tl.constexpr,
 ):  # fmt: skip
     """A program takes BLOCK_D values of one token's head.
 
@@ -25,7 +26,7 @@ def sparse_mla_merge(
     dims = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     part = row * splits + tl.arange(0, MAX_SPLITS)
     exists = tl.arange(0, MAX_SPLITS) < splits
-    part_maxima, part_lse = part_statistics(parts, tl.num_programs(0) * splits)
+    part_maxima, part_lse, part_scales = part_statistics(parts, tl.num_programs(0) * splits)
     if EARLY:
         gdc_wait()
     values = tl.load(
@@ -33,6 +34,10 @@ def sparse_mla_merge(
         mask=exists[:, None] & (dims < D_V)[None, :],
         other=0.0,
     )
+    if FP8:
+        tl.static_assert(2 * BLOCK_D == LATENT)
+        values = values.to(tl.float16, bitcast=True)
+        scales = tl.load(part_scales + part * 2 + tl.program_id(1), mask=exists, other=0.0)
     maxima = tl.load(part_maxima + part, mask=exists, other=-float("inf"))
     logs = tl.load(part_lse + part, mask=exists, other=float("inf"))
 
@@ -43,6 +48,8 @@ def sparse_mla_merge(
     denominator = total
     if attn_sink is not None:
         denominator += tl.exp(tl.load(attn_sink + head) - top)
+    if FP8:
+        weights *= scales
     result = tl.sum(values.to(tl.float32) * weights[:, None], 0)
     result *= tl.where(empty, 0.0, 1 / denominator)
     out += token * out_token_stride + head * out_head_stride

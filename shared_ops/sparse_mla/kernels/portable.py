@@ -19,11 +19,13 @@ from shared_ops.sparse_mla.kernels.common import (
     UNALIGNED,
     UNSPECIALIZED,
     finish_softmax,
+    float16_bits,
     is_valid,
     load_slots,
     output_rows,
     program_place,
     row_offsets,
+    scale_part,
 )
 
 _SCAN = tl.constexpr(1024)
@@ -115,5 +117,10 @@ def sparse_mla_portable(
     out_rows = output_rows(out, parts, token, head, heads, out_token_stride, out_head_stride)
     for piece in tl.static_range(PIECES):
         columns = piece * WIDTH + dims
-        result = narrow(sums[piece] * factor[:, None], dtype)
+        if FP8 and tl.num_programs(1) > 1:
+            pair = tl.maximum(tl.abs(sums[piece]), tl.abs(sums[piece ^ 1]))
+            unit = scale_part(tl.max(pair, 1), factor, token, head, heads, parts, piece // 2)
+            result = float16_bits(sums[piece] * unit[:, None], dtype)
+        else:
+            result = narrow(sums[piece] * factor[:, None], dtype)
         tl.store(out_rows[:, None] + columns, result, mask=is_head & (columns < D_V))

@@ -34,6 +34,17 @@ def test_matches_float64(device, backend, kv_format, heads, width):
 
 
 @pytest.mark.parametrize("heads", [3, 40])
+@pytest.mark.parametrize("power", [-40, 40])
+def test_split_fp8_values_may_be_far_outside_float16(device, backend, heads, power):
+    call = problem(device, 1, heads, 128, kv_format="fp8_ds_mla")
+    usual, _, _ = check(call, backend)
+    call["kv"][..., 512:528].view(torch.float32).mul_(2.0**power)
+    call["q"][..., :512] *= 2.0**-power
+    out, _, _ = sparse_mla_attention(**call, backend=backend)
+    torch.testing.assert_close(out * 2.0**-power, usual)
+
+
+@pytest.mark.parametrize("heads", [3, 40])
 def test_float16(device, backend, kv_format, heads):
     call = problem(device, 1, heads, dtype=FP16, kv_format=kv_format)
     if backend == "hopper" and kv_format != "plain":

@@ -23,6 +23,26 @@ def test_serving_sizes_are_right_and_repeatable(device, backend, kv_format, head
         assert all(map(torch.equal, sparse_mla_attention(**call, backend=backend), first))
 
 
+@pytest.mark.parametrize(("heads", "width"), [(5, 576), (16, 512)])
+def test_thousands_of_tokens_of_every_length(device, backend, heads, width):
+    """On Hopper two blocks then share a multiprocessor, and their warps drift apart."""
+    call = problem(device, 2000, heads, 333, width=width, pages=512, invalid=0.02)
+    call["topk_length"] = torch.arange(2000, dtype=torch.int32, device=device) % 340
+    first = check(call, backend)
+    for _ in range(20):
+        assert all(map(torch.equal, sparse_mla_attention(**call, backend=backend), first))
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("columns", [(0, 1), (0, 64)], ids=["together", "in two parts"])
+def test_tokens_with_two_slots_keep_the_tolerance(device, backend, kv_format, heads, columns):
+    """Nothing averages their rounding errors out: a second one in bfloat16 fails 1 in 100."""
+    for _ in range(20):
+        call = problem(device, 60, heads, 128, kv_format=kv_format, pages=32, invalid=0)
+        call["indices"][:, [column for column in range(128) if column not in columns]] = -1
+        check(call, backend)
+
+
 @pytest.mark.parametrize("heads", [8, 64])
 def test_a_slot_past_two_billion_values(device, backend, kv_format, heads):
     slot, fp8 = 3_728_271, kv_format != "plain"
