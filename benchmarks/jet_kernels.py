@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks.harness import Case, assert_near
 from benchmarks.rivals import rival_module
 from shared_ops import dynamic_conv, gated_delta_rule
 from shared_ops.jet import JetWeights, SequenceBatch, jet_core
 from shared_ops.jet.layout import projection_layout
+from shared_ops.jet.mlp import fused_swiglu
+from shared_ops.runtime.devices import gluon_refusal
 
 TAPS = 4
 TOLERANCE = 1e-2
@@ -35,6 +38,8 @@ def cases() -> Iterator[Case]:
     for batch in (1, 32, 100, 256):
         yield fused_decode_case(JET_2B, batch)
     yield fused_decode_case(JET_4B, 32)
+    if not gluon_refusal(torch.device("cuda", 0)):
+        yield swiglu_case(8192)
 
 
 def random_values(*shape: int) -> torch.Tensor:
@@ -108,6 +113,27 @@ def convolution_case(layer: Layer, length: int) -> Case:
         check=lambda contender, result: assert_near(contender, result, expected, TOLERANCE),
         flops=2 * length * weight.numel(),
         memory_bytes=2 * inputs[0].nbytes + inputs[1].nbytes + weight.nbytes,
+    )
+
+
+def swiglu_case(tokens: int, hidden: int = 1536, inner: int = 8960) -> Case:
+    x, weight = random_values(tokens, hidden), random_values(2 * inner, hidden) * hidden**-0.5
+
+    def activate(projected: torch.Tensor) -> torch.Tensor:
+        return F.silu(projected[:, :inner]) * projected[:, inner:]
+
+    def check(contender: str, result: torch.Tensor) -> None:
+        activated = result if contender == "twinhull" else activate(result)
+        assert_near(contender, activated, expected, TOLERANCE)
+
+    expected = activate(F.linear(x.float(), weight.float()))
+    return Case(
+        name=f"2B gate and up projections with SwiGLU, {tokens} tokens",
+        ours=lambda: fused_swiglu(x, weight),
+        rivals={"cuBLAS, projections alone": lambda: F.linear(x, weight)},
+        check=check,
+        flops=2 * tokens * weight.numel(),
+        memory_bytes=x.nbytes * (1 + inner / hidden) + weight.nbytes,
     )
 
 

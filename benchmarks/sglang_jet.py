@@ -27,9 +27,11 @@ REQUESTS, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 32, 4096, 96, 2
 CONTENDERS = {"twinhull": "on", "SGLang's own": "off"}
 FLAGS = (
     *("--attention-backend", "triton", "--skip-tokenizer-init", "--stream-interval", DECODE_STEPS),
-    *("--max-running-requests", REQUESTS, "--cuda-graph-bs-decode", REQUESTS),
+    *("--chunked-prefill-size", 8192, "--disable-radix-cache", "--cuda-graph-bs-decode", REQUESTS),
+)
+POOLS = (  # every request fits, and so does the other server
     *("--max-total-tokens", 48 * PROMPT_TOKENS, "--max-mamba-cache-size", 2 * REQUESTS),
-    *("--chunked-prefill-size", 8192, "--disable-radix-cache"),
+    *("--mem-fraction-static", 0.99),
 )
 CONFIG = config_dict("2B")
 
@@ -47,7 +49,7 @@ def write_checkpoint(folder: Path) -> None:
 
 def check_agreement(servers: dict[str, SglangServer]) -> None:
     """On a prompt inside the window, where SGLang's own model is right."""
-    prompts = random_prompts([256], CONFIG["vocab_size"])
+    prompts = random_prompts([1100], CONFIG["vocab_size"])
     ours, theirs = (
         torch.tensor(server.generate(prompts, 1, prompt_logprobs=True)[0].prompt_logprobs)
         for server in servers.values()
@@ -104,7 +106,8 @@ def main(before_timing: Callable[[], None] = lambda: None) -> None:
         write_checkpoint(folder)
         servers = {}
         for name, switch in CONTENDERS.items():
-            servers[name] = SglangServer(folder, *FLAGS, gpu=True, env={JET_VARIABLE: switch})
+            env = {JET_VARIABLE: switch}
+            servers[name] = SglangServer(folder, *FLAGS, gpu=True, env=env, pools=POOLS)
             stack.push(servers[name].__exit__)
         for server in servers.values():  # they start side by side
             server.__enter__()

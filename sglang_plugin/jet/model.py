@@ -1,5 +1,6 @@
 """Jet-Nemotron from SGLang's Qwen2 layers and the shared mixer."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import nn
 
 from sglang_plugin.jet.config import JetNemotronConfig
 from shared_ops.jet import JetMixer, SequenceBatch, load_checkpoint
+from shared_ops.jet.mlp import fused_swiglu, prepare_swiglu
 
 
 def _attention(config: JetNemotronConfig, layer_id: int, prefix: str) -> nn.Module:
@@ -37,6 +39,15 @@ def _attention(config: JetNemotronConfig, layer_id: int, prefix: str) -> nn.Modu
     return attention
 
 
+class MLP(Qwen2MLP):
+    least_fused_tokens = math.inf
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if len(x) < self.least_fused_tokens:
+            return super().forward(x)
+        return self.down_proj(fused_swiglu(x, self.gate_up_proj.weight))[0]
+
+
 class DecoderLayer(nn.Module):
     def __init__(self, config: JetNemotronConfig, layer_id: int) -> None:
         super().__init__()
@@ -47,9 +58,7 @@ class DecoderLayer(nn.Module):
             if layer_id in config.linear_layer_ids
             else _attention(config, layer_id, f"{prefix}.self_attn")
         )
-        self.mlp = Qwen2MLP(
-            hidden, config.intermediate_size, config.hidden_act, prefix=f"{prefix}.mlp"
-        )
+        self.mlp = MLP(hidden, config.intermediate_size, config.hidden_act, prefix=f"{prefix}.mlp")
         self.input_layernorm = RMSNorm(hidden, eps=config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(hidden, eps=config.rms_norm_eps)
 
@@ -143,3 +152,6 @@ class JetNemotronForCausalLM(nn.Module):
     def post_load_weights(self) -> None:
         """SGLang calls this itself after loaders that bypass `load_weights`."""
         self._has_weights = True
+        for module in self.modules():
+            if isinstance(module, MLP):
+                module.least_fused_tokens = prepare_swiglu(module.gate_up_proj.weight)

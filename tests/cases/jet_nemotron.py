@@ -52,6 +52,17 @@ def write_untied(folder):
     return write_variant(folder, tensors, tie_word_embeddings=False)
 
 
+def write_wide(folder, inner):
+    """The same function, with each MLP's units scattered among `inner` that are zero."""
+    tensors, own = tiny_tensors(), config_dict()["intermediate_size"]
+    places = torch.linspace(0, inner - 1, own).long()
+    for name in [name for name in tensors if ".mlp." in name]:
+        axis, shape = int("down_proj" in name), list(tensors[name].shape)
+        shape[axis] = inner
+        tensors[name] = tensors[name].new_zeros(shape).index_copy(axis, places, tensors[name])
+    return write_variant(folder, tensors, intermediate_size=inner)
+
+
 def assert_reproduces(answers):
     """Each float32 answer, to one of `PROMPTS`, is the authors'. Returns the worst error."""
     assert answers

@@ -25,11 +25,11 @@ def unused_models():
 class SglangServer(Server):
     """`sglang serve`. Unless `as_user`, with shortcuts that save most of its start-up time."""
 
-    def __init__(self, model, *flags, gpu=False, as_user=False, env=None):
+    def __init__(self, model, *flags, gpu=False, as_user=False, env=None, pools=_SMALL_GPU_POOLS):
         env = dict(env or {})
         if gpu:
             env |= {"SGLANG_PLATFORM": "twinhull", "TRITON_F32_DEFAULT": "ieee"}
-            flags = (*_SMALL_GPU_POOLS, *flags)
+            flags = (*pools, *flags)
         else:
             env["CUDA_VISIBLE_DEVICES"] = ""
         # `sglang serve` also imports the diffusion server, which an installation may lack.

@@ -4,6 +4,7 @@ import gzip
 
 import pytest
 
+from shared_ops.runtime.devices import gluon_refusal
 from tests.cases import jet_nemotron as jet
 from tests.cases.jet_formulas import model_logprobs
 from tests.sglang_plugin import neighbours
@@ -116,3 +117,12 @@ def test_on_triton_with_decode_graphs(dtype, flags):
         print("error:", check(answers))
         assert server.usage() == {("jet_core", "triton")}
         assert server.replayed_graphs()
+
+
+@pytest.mark.gpu
+def test_long_batches_take_the_fused_mlp_on_hopper(device, tmp_path):
+    if refusal := gluon_refusal(device):
+        pytest.skip(refusal)
+    with SglangServer(jet.write_wide(tmp_path, 40_000), "--dtype", "bfloat16", gpu=True) as server:
+        print("error:", jet.assert_reproduces_in_bf16(answers_alone(server)))
+        assert ("fused_swiglu", "hopper") in server.usage()
