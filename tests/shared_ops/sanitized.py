@@ -1,8 +1,12 @@
-"""Small calls that reach every GPU kernel. The module's arguments are a workload and a backend."""
+"""Small calls that reach every GPU kernel. The module's arguments are a workload and a backend.
+
+A sanitizer also changes the warps' timing, so the pipelined kernels' results are checked.
+"""
 
 import sys
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import torch
 
@@ -11,14 +15,16 @@ from shared_ops import (
     indexer_topk,
     positions_to_slots,
     quantize_index_queries,
-    sparse_mla_attention,
     write_index_cache,
     write_mla_cache,
 )
-from tests.shared_ops.encoder.problems import random_qkv
+from shared_ops.jet.mlp import fused_swiglu
+from shared_ops.sparse_mla import tuning
+from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
-from tests.shared_ops.sparse_mla.problems import problem
+from tests.shared_ops.jet.test_mlp import assert_exact_to_rounding, operands
+from tests.shared_ops.sparse_mla.problems import check, problem
 from tests.support.attention import offsets
 
 GPU = torch.device("cuda", 0)
@@ -27,7 +33,9 @@ GPU = torch.device("cuda", 0)
 def sparse_mla(kv_format, backend):
     for heads, batch_invariant in product((5, 24, 70), (False, True)):
         call = problem(GPU, 2, heads, 300, kv_format=kv_format)
-        sparse_mla_attention(**call, batch_invariant=batch_invariant, backend=backend)
+        check(call, backend, batch_invariant)
+    with patch.object(tuning, "MAX_WAVES_WITH_A_TAIL", 0):  # any batch then counts as long
+        check(problem(GPU, 3, 5, 300, kv_format=kv_format), backend)
     rows, slots = call["q"][:, 0], torch.tensor([127, -1], device=GPU)
     write_mla_cache(rows[:, :512], rows[:, 512:], call["kv"], slots, kv_format=kv_format)
     table = torch.tensor([[3, 1, 0, 2]], dtype=torch.int32, device=GPU)
@@ -45,13 +53,20 @@ def indexer(backend):
 def encoder(backend):
     for lengths, head_size in (([64, 0, 17] * 3, 80), ([450, 3, 0, 130], 72), ([300], 128)):
         qkv = random_qkv(sum(lengths) + 5, 2, head_size, GPU)
-        encoder_attention(*qkv, offsets(lengths, GPU), max_seqlen=max(lengths), backend=backend)
+        out = encoder_attention(
+            *qkv, offsets(lengths, GPU), max_seqlen=max(lengths), backend=backend
+        )
+        assert_attends(out, *qkv, lengths)
 
 
 def jet(backend):
     sizes = JET_2B | {"heads": 2, "slots": [2, -1, 0], "ages_first": True}
     for lengths in ([1, 1, 1], [1, 70, 330]):
-        Core(lengths=lengths, **sizes, device=GPU).run(backend)
+        layer = Core(lengths=lengths, **sizes, device=GPU)
+        layer.check(layer.run(backend))
+    if backend == "hopper":  # more tiles than blocks, and more steps than stages
+        x, weight = operands(65, 133 * 128 + 8, 328, GPU)
+        assert_exact_to_rounding(fused_swiglu(x, weight), x, weight)
 
 
 WORKLOADS = {

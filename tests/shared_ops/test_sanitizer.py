@@ -1,22 +1,51 @@
 """NVIDIA's compute-sanitizer looks for stray accesses and shared-memory races in every kernel."""
 
+import re
 import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from shared_ops.runtime.devices import gluon_refusal
 from tests.shared_ops import sanitized
 from tests.support.loopback import child_environment
 
-LONGEST_SECONDS = 120
+LONGEST_SECONDS = 300
+FOREIGN_KERNELS = ("at6native", "gemm", "gemv")  # PyTorch's and cuBLAS's, in the references
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit"),
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
+
+
+def sanitizer_year():
+    banner = subprocess.check_output(["compute-sanitizer", "--version"], text=True)
+    return int(re.search(r"Version (\d{4})", banner)[1])
+
+
+def run_sanitized(tool, *arguments):
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
+    for library in FOREIGN_KERNELS:
+        sanitizer += ["--kernel-name-exclude", f"kns={library}"]
+    process = psutil.Popen(
+        [*sanitizer, sys.executable, "-m", sanitized.__name__, *arguments],
+        # Without the caching allocator, each tensor has bounds that the sanitizer knows.
+        env=child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    try:
+        output, _ = process.communicate(timeout=LONGEST_SECONDS)
+    except subprocess.TimeoutExpired:  # a kernel left running would slow all else on the GPU
+        for member in (*process.children(recursive=True), process):
+            member.kill()
+        raise
+    return process.returncode, output
 
 
 @pytest.mark.parametrize("workload", sanitized.WORKLOADS)
@@ -25,16 +54,8 @@ pytestmark = [
 def test_nothing_is_found(tool, backend, workload):
     if backend == "hopper" and (refusal := gluon_refusal(sanitized.GPU)):
         pytest.skip(refusal)
-    # `timeout` ends the whole process group: a kernel left running slows all else on the GPU.
-    sanitizer = ["timeout", "--signal=KILL", str(LONGEST_SECONDS), "compute-sanitizer"]
-    sanitizer += ["--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
-    sanitizer += ["--kernel-name-exclude", "kns=at6native"]  # PyTorch's own
-    run = subprocess.run(
-        [*sanitizer, sys.executable, "-m", sanitized.__name__, workload, backend],
-        # Without the caching allocator, each tensor has bounds that the sanitizer knows.
-        env=child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-4000:]
-    assert f"ran on {backend}" in run.stdout
+    if (tool, backend) == ("racecheck", "hopper") and sanitizer_year() < 2026:
+        pytest.skip("before compute-sanitizer 2026.1, racecheck misreads a warp group's barriers")
+    status, output = run_sanitized(tool, workload, backend)
+    assert status == 0, output[-10000:]
+    assert f"ran on {backend}" in output
