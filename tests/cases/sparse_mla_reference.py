@@ -17,6 +17,8 @@ from tests.support import logprobs
 NEW_TOKENS = 8
 PROMPT_LENGTHS = (150, 70, 28)  # two full pages; past top-k; passing it while decoding
 FLOAT32_NOISE = 2e-6  # between two implementations' indexer queries and keys, of size 1
+# Hopper's tensor cores add fp8 products in fewer bits than float32 has.
+FP8_SUM_NOISE = 2**-13 if torch.cuda.is_available() else 0
 _FP8_PRODUCTS = (
     "q_a_proj",
     "q_b_proj",
@@ -59,8 +61,9 @@ def _may_swap(q, k, weights, topk):
     dq, dk = (round_to_fp8(x + FLOAT32_NOISE) - round_to_fp8(x - FLOAT32_NOISE) for x in (q, k))
     q, k = round_to_fp8(q), round_to_fp8(k)
     scores = torch.einsum("th,ths->ts", weights, (q @ k.T).relu())
+    sum_noise = FP8_SUM_NOISE * torch.einsum("th,ths->ts", weights.abs(), (q @ k.T).abs())
     dq, q = (torch.einsum("th,thd->td", weights.abs(), x.abs()) for x in (dq, q))
-    slack = dq @ k.abs().T + q @ dk.abs().T + FLOAT32_NOISE * scores.std()
+    slack = dq @ k.abs().T + q @ dk.abs().T + FLOAT32_NOISE * scores.std() + sum_noise
     scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
     chosen = scores.topk(topk).indices
     weakest_chosen = (scores - slack).gather(1, chosen).amin(1)
