@@ -81,7 +81,7 @@ def phase_of(ring, step):
 @gluon.jit
 def tile_of(ring, step, INDEX: gl.constexpr):
     if ring.tiles.shape[0] == 8:
-        place = stage_of(ring, step) * GROUPS + INDEX // 2 * 2 + INDEX % 2
+        place = stage_of(ring, step) * GROUPS + INDEX
     elif ring.tiles.shape[0] == 6:
         place = (2 * step + INDEX // 2) % 3 * 2 + INDEX % 2
     else:
