@@ -35,6 +35,13 @@ def arrive_each(target):
 
 
 @gluon.jit
+def publish(target):
+    """For a barrier that counts each thread and one signal: copies and plain stores are ready."""
+    arrive_each(target)
+    signal(target)
+
+
+@gluon.jit
 def before_specializing():
     """Call this last before `gl.warp_specialize`.
 

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import arrive_each, let_next_kernel_start, signal
+from shared_ops.runtime.gluon_helpers import arrive_each, let_next_kernel_start, publish, signal
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
     GROUPS,
@@ -20,6 +20,7 @@ from shared_ops.sparse_mla.kernels.common import (
     row_offsets,
 )
 from shared_ops.sparse_mla.kernels.hopper_ring import (
+    PAIRED_TILES,
     ROWS,
     await_first_half_released,
     await_release,
@@ -65,7 +66,7 @@ def gather(
     let_next_kernel_start()
     if selection.kv.dtype.element_ty == gl.uint8:
         _gather_fp8(ring, selection, steps, HAS_ROPE, PAGE_SIZE, RATIOS)
-    elif ring.tiles.shape[0] == 5:
+    elif ring.tiles.shape[0] == PAIRED_TILES:
         _gather_by_halves(ring, selection, steps, HAS_ROPE, PAGE_SIZE)
     else:
         _gather_plain(ring, selection, steps, HAS_ROPE, PAGE_SIZE)
@@ -95,12 +96,6 @@ def _copy_tile(ring, step, rows, valid, INDEX: gl.constexpr):
 
 
 @gluon.jit
-def _announce(ring, step, HALF: gl.constexpr):
-    arrive_each(filled_barrier(ring, step, HALF))
-    signal(filled_barrier(ring, step, HALF))
-
-
-@gluon.jit
 def _gather_plain(ring, selection, steps, HAS_ROPE: gl.constexpr, PAGE_SIZE: gl.constexpr):
     gl.static_assert(ring.tiles.shape[0] == 2 * GROUPS)
     slots = _slots(selection, 0)
@@ -114,7 +109,7 @@ def _gather_plain(ring, selection, steps, HAS_ROPE: gl.constexpr, PAGE_SIZE: gl.
         for group in gl.static_range(GROUPS):
             _copy_tile(ring, step, rows, valid, group)
             if group % 2 == 1:
-                _announce(ring, step, group // 2)
+                publish(filled_barrier(ring, step, group // 2))
 
 
 @gluon.jit
@@ -127,13 +122,13 @@ def _gather_by_halves(ring, selection, steps, HAS_ROPE: gl.constexpr, PAGE_SIZE:
         await_first_half_released(ring, step - 1)
         _store_biases(ring, step, valid)
         _copy_tile(ring, step, rows, valid, 1)
-        _announce(ring, step, 0)
+        publish(filled_barrier(ring, step, 0))
         _copy_tile(ring, step, rows, valid, 2)
         await_release(ring, step - 1)
         _copy_tile(ring, step, rows, valid, 3)
         if HAS_ROPE:
             copy_rows(ring.ropes.index(0), rows + LATENT, valid[:, None])
-        _announce(ring, step, 1)
+        publish(filled_barrier(ring, step, 1))
         rows, valid = _rows(selection, slots, PAGE_SIZE)
 
 

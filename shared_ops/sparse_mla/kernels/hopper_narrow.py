@@ -30,6 +30,7 @@ from shared_ops.sparse_mla.kernels.hopper_gather import gather
 from shared_ops.sparse_mla.kernels.hopper_output import output_bits
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     MATRIX_LAYOUT,
+    PAIRED_TILES,
     ROWS,
     TILE_LAYOUT,
     Selection,
@@ -54,7 +55,7 @@ def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, FP8: gl.
     stage = stage_of(ring, step)
     # With 32 heads the products are the bottleneck, and a second wait costs 4% more than it hides.
     BY_HALVES: gl.constexpr = FP8 or zeros.shape[1] <= 16
-    PAIRED: gl.constexpr = ring.tiles.shape[0] == 5
+    PAIRED: gl.constexpr = ring.tiles.shape[0] == PAIRED_TILES
     logits, products, scales = zeros, (), ()
     for group in gl.static_range(GROUPS):
         if group == 0 or (group == 2 and BY_HALVES):
@@ -133,7 +134,7 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, FP8: gl
             if FP8:
                 operand = scaled_weights.index(group).permute((1, 0))
             pending += (warpgroup_mma(values, operand, sums[group], is_async=True),)
-        if ring.tiles.shape[0] == 5:
+        if ring.tiles.shape[0] == PAIRED_TILES:
             early = warpgroup_mma_wait(2, deps=pending[:2])
             release_first_half(ring)
             pending = (early[0], early[1], pending[2], pending[3])

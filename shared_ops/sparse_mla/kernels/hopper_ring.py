@@ -21,6 +21,7 @@ from shared_ops.runtime.gluon_helpers import new_barriers, signal
 from shared_ops.sparse_mla.kernels.common import GROUP, GROUPS, LATENT, ROPE, is_valid, load_slots
 
 ROWS = gl.constexpr(64)
+PAIRED_TILES = gl.constexpr(5)  # where two blocks share a multiprocessor
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -56,7 +57,7 @@ class Selection(NamedTuple):
 def new_ring(
     dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr, GATHER_WARPS: gl.constexpr
 ):
-    STAGES: gl.constexpr = 1 if TILES == 5 else 2
+    STAGES: gl.constexpr = 1 if TILES == PAIRED_TILES else 2
     return Ring(
         gl.allocate_shared_memory(dtype, [TILES, ROWS, GROUP], TILE_LAYOUT),
         gl.allocate_shared_memory(dtype, [STAGES, ROWS, ROPE], TILE_LAYOUT),
@@ -85,7 +86,7 @@ def tile_of(ring, step, INDEX: gl.constexpr):
     elif ring.tiles.shape[0] == 6:
         place = (2 * step + INDEX // 2) % 3 * 2 + INDEX % 2
     else:
-        place = ((gl.cast(step, gl.uint32) * GROUPS + INDEX) % 5).to(gl.int32)
+        place = ((gl.cast(step, gl.uint32) * GROUPS + INDEX) % PAIRED_TILES).to(gl.int32)
     return ring.tiles.index(place)
 
 

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import arrive_each, before_specializing, new_barriers, signal
+from shared_ops.runtime.gluon_helpers import before_specializing, new_barriers, publish, signal
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -163,12 +163,6 @@ def _store_half(
 
 
 @gluon.jit
-def _hand_over(handover, slot):
-    arrive_each(handover.ready.index(slot))
-    signal(handover.ready.index(slot))
-
-
-@gluon.jit
 def _lead(
     queries, q_rope, ring, handover, steps, target, scale, attn_sink, max_logits, lse,
     HAS_ROPE: gl.constexpr, FP8: gl.constexpr, D_V: gl.constexpr,
@@ -192,7 +186,7 @@ def _lead(
         barrier()  # every warp has read the rope
         handover.factors.index(stage).store(decay)
         ring.ropes.index(stage).store(narrowed)
-        _hand_over(handover, stage)
+        publish(handover.ready.index(stage))
         decay = gl.convert_layout(decay, gl.SliceLayout(1, _SUMS))
         sums = _accumulate(sums, weights if FP8 else narrowed, decay, ring, step, 0, FP8)
 
@@ -201,7 +195,7 @@ def _lead(
         top, total, target.token, head, target.heads, attn_sink, max_logits, lse, target.parts
     )
     handover.factors.index(_LAST).store(factor)
-    _hand_over(handover, _LAST)
+    publish(handover.ready.index(_LAST))
     factor = gl.convert_layout(factor, gl.SliceLayout(1, _SUMS))
     _store_half(sums, factor, queries, target, 0, FP8, D_V)
 
