@@ -60,8 +60,9 @@ def _may_swap(q, k, weights, topk):
         return k.new_zeros(len(k), dtype=torch.bool)
     dq, dk = (round_to_fp8(x + FLOAT32_NOISE) - round_to_fp8(x - FLOAT32_NOISE) for x in (q, k))
     q, k = round_to_fp8(q), round_to_fp8(k)
-    scores = torch.einsum("th,ths->ts", weights, (q @ k.T).relu())
-    sum_noise = FP8_SUM_NOISE * torch.einsum("th,ths->ts", weights.abs(), (q @ k.T).abs())
+    products = q @ k.T
+    scores = torch.einsum("th,ths->ts", weights, products.relu())
+    sum_noise = FP8_SUM_NOISE * torch.einsum("th,ths->ts", weights.abs(), products.abs())
     dq, q = (torch.einsum("th,thd->td", weights.abs(), x.abs()) for x in (dq, q))
     slack = dq @ k.abs().T + q @ dk.abs().T + FLOAT32_NOISE * scores.std() + sum_noise
     scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)

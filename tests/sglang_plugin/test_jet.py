@@ -4,13 +4,13 @@ import gzip
 
 import pytest
 
-from shared_ops.runtime.devices import gluon_refusal
 from tests.cases import jet_nemotron as jet
 from tests.cases.jet_formulas import model_logprobs
 from tests.sglang_plugin import neighbours
 from tests.sglang_plugin.harness import SglangServer
 from tests.support.load import mixed_jobs, run_load
 from tests.support.logprobs import assert_matches, random_prompts
+from tests.support.tensors import needs_hopper
 
 pytestmark = pytest.mark.slow
 
@@ -120,9 +120,8 @@ def test_on_triton_with_decode_graphs(dtype, flags):
 
 
 @pytest.mark.gpu
-def test_long_batches_take_the_fused_mlp_on_hopper(device, tmp_path):
-    if refusal := gluon_refusal(device):
-        pytest.skip(refusal)
+@needs_hopper
+def test_long_batches_take_the_fused_mlp_on_hopper(tmp_path):
     with SglangServer(jet.write_wide(tmp_path, 40_000), "--dtype", "bfloat16", gpu=True) as server:
         print("error:", jet.assert_reproduces_in_bf16(answers_alone(server)))
         assert ("fused_swiglu", "hopper") in server.usage()

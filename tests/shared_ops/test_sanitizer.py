@@ -8,9 +8,9 @@ import sys
 import psutil
 import pytest
 
-from shared_ops.runtime.devices import gluon_refusal
 from tests.shared_ops import sanitized
 from tests.support.loopback import child_environment
+from tests.support.tensors import needs_hopper
 
 LONGEST_SECONDS = 300
 FOREIGN_KERNELS = ("at6native", "gemm", "gemv")  # PyTorch's and cuBLAS's, in the references
@@ -49,11 +49,9 @@ def run_sanitized(tool, *arguments):
 
 
 @pytest.mark.parametrize("workload", sanitized.WORKLOADS)
-@pytest.mark.parametrize("backend", ["triton", "hopper"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("hopper", marks=needs_hopper)])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_nothing_is_found(tool, backend, workload):
-    if backend == "hopper" and (refusal := gluon_refusal(sanitized.GPU)):
-        pytest.skip(refusal)
     if (tool, backend) == ("racecheck", "hopper") and sanitizer_year() < 2026:
         pytest.skip("before compute-sanitizer 2026.1, racecheck misreads a warp group's barriers")
     status, output = run_sanitized(tool, workload, backend)

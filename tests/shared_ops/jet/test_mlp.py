@@ -7,23 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from shared_ops.jet.mlp import fused_swiglu, prepare_swiglu
-from shared_ops.runtime.devices import gluon_refusal
 from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     assert_fit,
     compile_launches,
     path_of_triton,
 )
-from tests.support.tensors import capture_graph, no_host_sync
+from tests.support.tensors import capture_graph, needs_hopper, no_host_sync
 
 BF16 = torch.bfloat16
-
-
-@pytest.fixture
-def hopper(device):
-    if refusal := gluon_refusal(device):
-        pytest.skip(refusal)
-    return device
 
 
 def operands(tokens, inner, hidden, device="cpu", dtype=BF16):
@@ -38,29 +30,32 @@ def assert_exact_to_rounding(out, x, weight):
 
 
 @pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize(("inner", "hidden"), [(8960, 1536), (2248, 200), (8, 8)])
-def test_any_token_count_is_right_and_repeatable(hopper, inner, hidden, dtype):
+def test_any_token_count_is_right_and_repeatable(device, inner, hidden, dtype):
     for tokens in (0, 1, 65, 128, 2177, 8192):
-        x, weight = operands(tokens, inner, hidden, hopper, dtype)
+        x, weight = operands(tokens, inner, hidden, device, dtype)
         out = fused_swiglu(x, weight)
         assert_exact_to_rounding(out, x, weight)
         assert all(torch.equal(out, fused_swiglu(x, weight)) for _ in range(3))
 
 
 @pytest.mark.gpu
-def test_extreme_gates_saturate(hopper):
-    x = torch.zeros(3, 8, device=hopper, dtype=BF16)
+@needs_hopper
+def test_extreme_gates_saturate(device):
+    x = torch.zeros(3, 8, device=device, dtype=BF16)
     x[:, 0], x[:, 1] = torch.tensor([-1000, 0, 1000]), 2
-    weight = torch.eye(8, device=hopper, dtype=BF16)[:2].repeat_interleave(8, 0)
+    weight = torch.eye(8, device=device, dtype=BF16)[:2].repeat_interleave(8, 0)
     assert fused_swiglu(x, weight)[:, 0].tolist() == [0, 0, 2000]
 
 
 @pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize("first", [8, 3])
-def test_a_slice_of_wider_rows_replays_in_a_cuda_graph(hopper, first):
-    _, weight = operands(0, 2248, 200, hopper)
-    x = torch.full((300, 256), math.nan, device=hopper, dtype=BF16)[:, first : first + 200]
+def test_a_slice_of_wider_rows_replays_in_a_cuda_graph(device, first):
+    _, weight = operands(0, 2248, 200, device)
+    x = torch.full((300, 256), math.nan, device=device, dtype=BF16)[:, first : first + 200]
     graph, out = capture_graph(lambda: fused_swiglu(x, weight))
     with no_host_sync():
         fused_swiglu(x, weight)
