@@ -51,6 +51,7 @@ lint: .venv-vllm/.ready
 	.venv-vllm/bin/ruff check
 	.venv-vllm/bin/ruff format --check
 	.venv-vllm/bin/mypy
+	.venv-vllm/bin/lint-imports --no-logo --cache-dir .cache/imports
 
 # The suites run side by side, one thread each, the longest first.
 SUITES := suite-vllm suite-operators suite-sglang suite-project

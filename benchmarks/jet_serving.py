@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
-from tests.cases.jet_nemotron import config_dict
-from tests.support.logprobs import random_prompts
-from tests.support.loopback import LOOPBACK
+from testbed.cases.jet_nemotron import config_dict
+from testbed.logprobs import random_prompts
+from testbed.loopback import LOOPBACK
 
 CONTEXT, BATCH, STEPS = 65_536, 128, 200
 SETTLING_STEPS = 16

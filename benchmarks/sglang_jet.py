@@ -18,10 +18,10 @@ from safetensors.torch import save_file
 
 from sglang_plugin.flags import JET_VARIABLE
 from shared_ops import JetNemotronConfig
-from shared_ops.jet import checkpoint_shapes
-from tests.cases.jet_nemotron import config_dict
-from tests.sglang_plugin.harness import SglangServer
-from tests.support.logprobs import random_prompts
+from shared_ops.models.jet.checkpoint import checkpoint_shapes
+from testbed.cases.jet_nemotron import config_dict
+from testbed.logprobs import random_prompts
+from testbed.sglang_server import SglangServer
 
 REQUESTS, PROMPT_TOKENS, DECODE_STEPS, ROUNDS = 32, 4096, 96, 2
 CONTENDERS = {"twinhull": "on", "SGLang's own": "off"}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from tests.cases import jet_nemotron, smollm, smolvlm, sparse_mla, sparse_mla_reference
-from tests.support.logprobs import logprob_errors
-from tests.support.server import Server
+from testbed.cases import jet_nemotron, smollm, smolvlm, sparse_mla, sparse_mla_reference
+from testbed.logprobs import logprob_errors
+from testbed.server import Server
 
 ON_GPU = torch.cuda.is_available()  # where the engines serve in bf16, not float32
 SPARSE_FAMILY = "glm_moe_dsa"

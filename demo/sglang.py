@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from demo.scenes import ON_GPU, Scene, show
-from tests.cases import qwen2_5_vl
-from tests.sglang_plugin import pictures
-from tests.sglang_plugin.harness import SglangServer
-from tests.support.server import Server
+from testbed import pictures
+from testbed.cases import qwen2_5_vl
+from testbed.server import Server
+from testbed.sglang_server import SglangServer
 
 _FLAGS: dict[str, list[str]] = {
     "chat": [],

@@ -4,9 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from tests.cases import smolvlm
-from tests.support.server import Server
-from tests.vllm_plugin import harness
+from testbed import vllm_engine
+from testbed.cases import smolvlm
+from testbed.server import Server
 
 _FLAGS: dict[str, list[str]] = {
     "chat": [],
@@ -27,4 +27,4 @@ def serve(scene: str, model: Path) -> Server:
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         "TWINHULL_ENCODER_ATTENTION": "on",  # on a GPU it is opt-in
     }
-    return harness.serve(model, *_FLAGS[scene], env=environment)
+    return vllm_engine.serve(model, *_FLAGS[scene], env=environment)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.loopback import LOOPBACK
+from testbed.loopback import LOOPBACK
 
 HAS_GPU = torch.cuda.is_available()
 

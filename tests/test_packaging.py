@@ -15,14 +15,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.cases import jet_nemotron as jet
-from tests.support.loopback import child_environment
-from tests.support.server import Server
+from testbed.cases import jet_nemotron as jet
+from testbed.loopback import child_environment
+from testbed.server import Server
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ("shared_ops", "vllm_plugin", "sglang_plugin")
+PACKAGES = ("twinhull", "shared_ops", "vllm_plugin", "sglang_plugin")
 UV = shutil.which("uv", path=f"{ROOT}/.venv-uv/bin{os.pathsep}{os.environ['PATH']}")
 WITHOUT_CHECKOUT = {"PYTHONPATH": "", "PYTHONSAFEPATH": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -44,7 +44,7 @@ class Installation:
         borrowed = folder / "borrowed"
         borrowed.mkdir()
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if not entry.name.startswith(("twinhull", "__editable__", *PACKAGES, *without)):
+            if not entry.name.startswith(("__editable__", *PACKAGES, *without)):
                 (borrowed / entry.name).symlink_to(entry)
         (self.site / "borrowed.pth").write_text(str(borrowed))
         offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache")

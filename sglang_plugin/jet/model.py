@@ -17,8 +17,10 @@ from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
 from sglang_plugin.jet.config import JetNemotronConfig
-from shared_ops.jet import JetMixer, SequenceBatch, load_checkpoint
+from shared_ops.jet import SequenceBatch
 from shared_ops.jet.mlp import fused_swiglu, prepare_swiglu
+from shared_ops.models.jet.checkpoint import load_checkpoint
+from shared_ops.models.jet.mixer import JetMixer
 
 
 def _attention(config: JetNemotronConfig, layer_id: int, prefix: str) -> nn.Module:

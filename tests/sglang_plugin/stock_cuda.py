@@ -46,7 +46,7 @@ def observe():
     from sglang.srt.models import deepseek_v2
     from sglang.srt.models.registry import ModelRegistry
 
-    from tests.cases import jet_nemotron, sparse_mla
+    from testbed.cases import jet_nemotron, sparse_mla
 
     found = report.collect()
     parts = (

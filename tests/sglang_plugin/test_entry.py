@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from tests.cases.sparse_mla import checkpoint
+from testbed.cases.sparse_mla import checkpoint
+from testbed.loopback import child_environment
+from testbed.sglang_server import SglangServer, unused_models
 from tests.sglang_plugin import neighbours
-from tests.sglang_plugin.harness import SglangServer, unused_models
-from tests.support.loopback import child_environment
 
 LOAD = "from sglang_plugin import entry; print(entry.platform()); entry.register()"
 

@@ -4,12 +4,12 @@ import gzip
 
 import pytest
 
-from tests.cases import jet_nemotron as jet
-from tests.cases.jet_formulas import model_logprobs
+from testbed.cases import jet_nemotron as jet
+from testbed.cases.jet_formulas import model_logprobs
+from testbed.logprobs import assert_matches, random_prompts
+from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import neighbours
-from tests.sglang_plugin.harness import SglangServer
 from tests.support.load import mixed_jobs, run_load
-from tests.support.logprobs import assert_matches, random_prompts
 from tests.support.tensors import needs_hopper
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,8 @@ import torch
 
 from sglang_plugin import features
 from sglang_plugin.jet.registration import ARCHITECTURE, reason_to_keep_sglangs
-from tests.cases import jet_nemotron as jet
-from tests.cases.sparse_mla import checkpoint
+from testbed.cases import jet_nemotron as jet
+from testbed.cases.sparse_mla import checkpoint
 from tests.sglang_plugin import neighbours
 
 pytestmark = [

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.cases import smollm
-from tests.sglang_plugin.harness import SglangServer
-from tests.support.logprobs import assert_matches, reference_logprobs
+from testbed.cases import smollm
+from testbed.logprobs import assert_matches, reference_logprobs
+from testbed.sglang_server import SglangServer
 
 pytestmark = pytest.mark.slow
 

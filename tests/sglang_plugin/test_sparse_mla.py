@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.cases import sparse_mla_reference as reference
-from tests.cases.sparse_mla import FAMILIES, checkpoint
-from tests.sglang_plugin.harness import SglangServer
+from testbed.cases import sparse_mla_reference as reference
+from testbed.cases.sparse_mla import FAMILIES, checkpoint
+from testbed.sglang_server import SglangServer
 from tests.support.load import run_load
 
 pytestmark = pytest.mark.slow

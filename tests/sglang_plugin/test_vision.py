@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.cases import qwen2_5_vl as qwen
-from tests.sglang_plugin import pictures
-from tests.sglang_plugin.harness import SglangServer
+from testbed import pictures
+from testbed.cases import qwen2_5_vl as qwen
+from testbed.sglang_server import SglangServer
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
+from testbed.loopback import child_environment
 from tests.shared_ops import sanitized
-from tests.support.loopback import child_environment
 from tests.support.tensors import needs_hopper
 
 LONGEST_SECONDS = 300

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shared_ops.runtime import devices
-from tests.support.loopback import child_environment
+from testbed.loopback import child_environment
 
 GPUS = {
     80: devices.Gpu(80, 108, 166_912),

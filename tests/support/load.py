@@ -10,8 +10,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from tests.support.logprobs import random_prompts
-from tests.support.server import REQUEST_SECONDS, completion_body
+from testbed.logprobs import random_prompts
+from testbed.server import REQUEST_SECONDS, completion_body
 
 CLIENTS = 32
 ROUNDS = int(os.environ.get("TWINHULL_TEST_LOAD_ROUNDS", "4"))  # a hundred or so for a soak

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.cases import smollm, sparse_mla
-from tests.support.logprobs import assert_matches, reference_logprobs
-from tests.vllm_plugin.harness import ON_GPU, Engine, engine_config
+from testbed.cases import smollm, sparse_mla
+from testbed.logprobs import assert_matches, reference_logprobs
+from testbed.vllm_engine import ON_GPU, Engine, engine_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="vLLM has its own device")]
 

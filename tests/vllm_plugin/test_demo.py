@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.loopback import child_environment
-from tests.vllm_plugin.harness import FORK
+from testbed.loopback import child_environment
+from testbed.vllm_engine import FORK
 
 pytestmark = pytest.mark.slow
 

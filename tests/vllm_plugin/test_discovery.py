@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tests.support.logprobs import assert_matches, random_prompts, reference_logprobs
-from tests.support.loopback import child_environment
-from tests.vllm_plugin.harness import ON_GPU, Engine
+from testbed.logprobs import assert_matches, random_prompts, reference_logprobs
+from testbed.loopback import child_environment
+from testbed.vllm_engine import ON_GPU, Engine
 from vllm_plugin import discovery
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="vLLM has its own device")]

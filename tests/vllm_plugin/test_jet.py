@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from shared_ops.hybrid import JetNemotronConfig, request_memory
-from tests.cases import jet_nemotron as jet
-from tests.cases.jet_formulas import model_logprobs
-from tests.support.logprobs import assert_matches
-from tests.vllm_plugin.harness import ON_GPU, Engine, EngineError
+from testbed.cases import jet_nemotron as jet
+from testbed.cases.jet_formulas import model_logprobs
+from testbed.logprobs import assert_matches
+from testbed.vllm_engine import ON_GPU, Engine, EngineError
 
 pytestmark = pytest.mark.slow
 on_cpu_only = pytest.mark.skipif(ON_GPU, reason="it needs two devices, or float32 tolerances")

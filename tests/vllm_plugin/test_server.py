@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from tests.cases import jet_nemotron
-from tests.cases import sparse_mla_reference as reference
-from tests.cases.sparse_mla import checkpoint
+from testbed.cases import jet_nemotron
+from testbed.cases import sparse_mla_reference as reference
+from testbed.cases.sparse_mla import checkpoint
+from testbed.vllm_engine import FORK, ON_GPU, serve
 from tests.support.load import mixed_jobs, run_load
-from tests.vllm_plugin.harness import FORK, ON_GPU, serve
 from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="it needs float32")]

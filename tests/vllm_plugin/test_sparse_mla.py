@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.cases import sparse_mla_reference as reference
-from tests.cases.sparse_mla import FAMILIES, checkpoint
-from tests.vllm_plugin.harness import ON_GPU, Engine
+from testbed.cases import sparse_mla_reference as reference
+from testbed.cases.sparse_mla import FAMILIES, checkpoint
+from testbed.vllm_engine import ON_GPU, Engine
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="see test_sparse_mla_gpu.py")]
 

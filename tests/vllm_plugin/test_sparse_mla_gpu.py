@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.cases import sparse_mla_reference as reference
-from tests.cases.sparse_mla import VOCAB_SIZE, checkpoint
-from tests.support.logprobs import random_prompts
-from tests.vllm_plugin.harness import Engine, serve
+from testbed.cases import sparse_mla_reference as reference
+from testbed.cases.sparse_mla import VOCAB_SIZE, checkpoint
+from testbed.logprobs import random_prompts
+from testbed.vllm_engine import Engine, serve
 from tests.vllm_plugin.test_sparse_mla import BACKEND, OPERATORS
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]

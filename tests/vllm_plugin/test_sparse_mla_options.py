@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.cases import jet_nemotron
-from tests.cases.sparse_mla import checkpoint
-from tests.vllm_plugin import harness
+from testbed import vllm_engine
+from testbed.cases import jet_nemotron
+from testbed.cases.sparse_mla import checkpoint
 from tests.vllm_plugin.test_sparse_mla import BACKEND
 from vllm_plugin.sparse_mla import choice
 
@@ -18,7 +18,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
 
 
 def engine_config(model=None, **options):
-    return harness.engine_config(model or checkpoint("glm_moe_dsa"), **options)
+    return vllm_engine.engine_config(model or checkpoint("glm_moe_dsa"), **options)
 
 
 def model_class(config):

@@ -17,7 +17,8 @@ from vllm.utils.torch_utils import (
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from shared_ops.hybrid import mamba2_state_dtype
-from shared_ops.jet import JetMixer, SequenceBatch
+from shared_ops.jet import SequenceBatch
+from shared_ops.models.jet.mixer import JetMixer
 from vllm_plugin.jet.metadata import JetBackend
 from vllm_plugin.jet.registration import LAYER_OP
 

@@ -16,7 +16,7 @@ from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, 
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index, maybe_prefix
 from vllm.sequence import IntermediateTensors
 
-from shared_ops.jet import load_checkpoint
+from shared_ops.models.jet.checkpoint import load_checkpoint
 from vllm_plugin.jet.layer import JetLayer, Shapes, state_dtypes, state_shapes
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from shared_ops import encoder_attention
+from testbed.loopback import child_environment
 from tests.shared_ops.encoder import npu_schemas
 from tests.shared_ops.encoder.problems import random_qkv
 from tests.support.attention import offsets
-from tests.support.loopback import child_environment
 from tests.support.npu_stand_in import PROMPT, UNPAD, UNPAD_V2
 from tests.support.wheels import unpacked_wheel
 

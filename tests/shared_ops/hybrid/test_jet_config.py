@@ -4,7 +4,7 @@ import pytest
 
 from shared_ops import JetBlockConfig, JetNemotronConfig
 from shared_ops.hybrid import pipeline_stages, request_memory
-from tests.cases.jet_nemotron import config_dict
+from testbed.cases.jet_nemotron import config_dict
 
 SECTIONS = "efficient_attention_config"
 STATE_2B = 28_753_920

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shared_ops import gated_rms_norm
-from tests.cases.jet_formulas import rms_norm
+from testbed.cases.jet_formulas import rms_norm
 from tests.shared_ops.jet.problems import BACKENDS, KINDS, TOLERANCES, Convolution, Core, DeltaRule
 from tests.support.tensors import relative_error
 

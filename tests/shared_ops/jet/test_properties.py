@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from shared_ops import gated_rms_norm
 from shared_ops.jet import SequenceBatch
-from tests.cases.jet_formulas import rms_norm
+from testbed.cases.jet_formulas import rms_norm
 from tests.shared_ops.jet.problems import BACKENDS, KINDS, TOLERANCES
 from tests.support.tensors import Guarded, relative_error
 

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.cases import qwen2_5_vl, smolvlm, whisper
-from tests.support.logprobs import assert_matches
+from testbed.cases import qwen2_5_vl, smolvlm, whisper
+from testbed.logprobs import assert_matches
+from testbed.vllm_engine import ON_GPU, Engine
 from tests.support.npu_stand_in import UNPAD, HostReads, StandIn
-from tests.vllm_plugin.harness import ON_GPU, Engine
 
 pytestmark = pytest.mark.slow
 on_the_cpu_platform = pytest.mark.skipif(ON_GPU, reason="it runs on twinhull's CPU platform")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.loopback import child_environment
+from testbed.loopback import child_environment
 from tests.support.wheels import unpacked_wheel
 from tests.vllm_plugin.encoder import vendor
 

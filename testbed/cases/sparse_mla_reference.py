@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from tests.cases.sparse_mla import FP8_BLOCK, VOCAB_SIZE, checkpoint
-from tests.support import logprobs
+from testbed import logprobs
+from testbed.cases.sparse_mla import FP8_BLOCK, VOCAB_SIZE, checkpoint
 
 NEW_TOKENS = 8
 PROMPT_LENGTHS = (150, 70, 28)  # two full pages; past top-k; passing it while decoding

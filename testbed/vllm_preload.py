@@ -13,7 +13,7 @@ for module in (
     "vllm.entrypoints.llm",
     "vllm.entrypoints.common.cli_args",
     "vllm_plugin.cpu.worker",
-    "tests.vllm_plugin.harness",
+    "testbed.vllm_engine",
 ):
     import_module(module)
 

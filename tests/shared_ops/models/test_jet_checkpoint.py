@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from shared_ops import JetNemotronConfig
-from shared_ops.jet import JetMixer, checkpoint_shapes, load_checkpoint
-from tests.cases.jet_nemotron import config_dict, tiny_tensors
+from shared_ops.models.jet.checkpoint import checkpoint_shapes, load_checkpoint
+from shared_ops.models.jet.mixer import JetMixer
+from testbed.cases.jet_nemotron import config_dict, tiny_tensors
 
 CONFIG = JetNemotronConfig(**config_dict())
 HELD, ELSEWHERE = (f"model.layers.{layer}.self_attn.q_proj.weight" for layer in (0, 2))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from shared_ops.jet.mixer import GENERATOR, JetMixer
+from shared_ops.models.jet.mixer import GENERATOR, JetMixer
 
 if TYPE_CHECKING:
     from shared_ops.hybrid import JetNemotronConfig

@@ -6,8 +6,8 @@ import io
 import torch
 from transformers import AutoTokenizer
 
-from tests.cases import qwen2_5_vl as qwen
-from tests.support.logprobs import assert_matches, logprob_errors
+from testbed.cases import qwen2_5_vl as qwen
+from testbed.logprobs import assert_matches, logprob_errors
 
 NEW_TOKENS = 8
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import requests
 
-from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
-from tests.support.logprobs import Answer
-from tests.support.loopback import child_environment
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
+from testbed.logprobs import Answer
+from testbed.loopback import child_environment
 
 MODEL_NAME = "model"
 START_SECONDS = 900
@@ -71,6 +71,10 @@ class Server:
     def usage(self):
         """The (operator, backend) pairs that ran."""
         return read_usage(self._folder)
+
+    def kernels(self):
+        """Our kernels compiled so far. No request should add one."""
+        return read_kernels(self._folder)
 
     def memory_bytes(self):
         return sum(process.memory_info().rss for process in self._processes())

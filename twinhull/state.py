@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from shared_ops.cli.model_config import load_config
-from shared_ops.cli.tables import print_table, readable_bytes
 from shared_ops.hybrid import RequestMemory, request_memory
+from twinhull.model_config import load_config
+from twinhull.tables import print_table, readable_bytes
 
 
 def collect(args: Namespace) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.cases.jet_formulas import model_logprobs
-from tests.support.logprobs import Answer, assert_matches, logprob_errors
+from testbed.cases.jet_formulas import model_logprobs
+from testbed.logprobs import Answer, assert_matches, logprob_errors
 
 DATA = Path(__file__).parents[1] / "data" / "jet_nemotron"
 TINY = DATA / "tiny"

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
-from tests.support.logprobs import Answer
-from tests.support.loopback import child_environment
-from tests.support.server import STOP_SECONDS, Server, vllm_command
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
+from testbed.logprobs import Answer
+from testbed.loopback import child_environment
+from testbed.server import STOP_SECONDS, Server, vllm_command
 
 ON_GPU = torch.cuda.is_available()
 
@@ -34,14 +34,14 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TRITON_F32_DEFAULT": "ieee"}
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # spares each worker its imports
 
 
-def serve(model, *flags, env=None):
-    """`with serve(model, "--flag", "value") as server`. Flags override `DEFAULTS`."""
-    defaults = [
+def serve(model, *flags, env=None, defaults=DEFAULTS):
+    """`with serve(model, "--flag", "value") as server`. Flags override `defaults`."""
+    default_flags = [
         f"--{name.replace('_', '-')}={value}"
-        for name, value in DEFAULTS.items()
+        for name, value in defaults.items()
         if f"--{name.replace('_', '-')}" not in flags
     ]
-    command = vllm_command(model, *defaults, "--enable-prompt-tokens-details", *flags)
+    command = vllm_command(model, *default_flags, "--enable-prompt-tokens-details", *flags)
     return Server(command, ENVIRONMENT | (env or {}))
 
 
@@ -57,25 +57,25 @@ class EngineError(RuntimeError):
 
 
 class Engine:
-    """`with Engine(model, **options_of_LLM) as engine`. Options override `DEFAULTS`.
+    """`with Engine(model, **options_of_LLM) as engine`. Options override `defaults`.
 
     `setup` is a module-level function that runs in the child before plugins load. Without a GPU
     the child is forked from a process that has imported vLLM and chosen its platform, which
     saves most of the start-up; `fresh=True` starts it from nothing.
     """
 
-    def __init__(self, model, *, env=None, setup=None, fresh=False, **options):
+    def __init__(self, model, *, env=None, setup=None, fresh=False, defaults=DEFAULTS, **options):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-engine-"))
         (self._folder / "log").touch()
         context = multiprocessing.get_context("spawn" if fresh or ON_GPU else "forkserver")
-        multiprocessing.set_forkserver_preload(["tests.vllm_plugin.preload"])
+        multiprocessing.set_forkserver_preload(["testbed.vllm_preload"])
         environment = child_environment(
             **ENVIRONMENT
             | {USAGE_DIR_VARIABLE: str(self._folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             | ({} if ON_GPU else FORK)
             | (env or {})
         )
-        options = {"model": str(model), "disable_log_stats": False} | DEFAULTS | options
+        options = {"model": str(model), "disable_log_stats": False} | defaults | options
         self._pipe, child_pipe = context.Pipe()
         self._process = context.Process(
             target=_run_engine, args=(child_pipe, self._folder / "log", environment, setup, options)
@@ -134,6 +134,10 @@ class Engine:
     def usage(self):
         """The (operator, backend) pairs that ran."""
         return read_usage(self._folder)
+
+    def kernels(self):
+        """Our kernels compiled so far. No request should add one."""
+        return read_kernels(self._folder)
 
     def log(self):
         return (self._folder / "log").read_text(errors="replace")

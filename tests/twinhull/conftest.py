@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shared_ops.cli.main import main
+from twinhull.main import main
 
 
 class Command:

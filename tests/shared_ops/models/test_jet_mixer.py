@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from shared_ops.hybrid import JetNemotronConfig
-from shared_ops.jet import JetMixer, SequenceBatch
-from tests.cases import jet_nemotron
-from tests.cases.jet_formulas import jet_layer, model_logprobs
-from tests.support.logprobs import assert_matches
+from shared_ops.jet import SequenceBatch
+from shared_ops.models.jet.mixer import JetMixer
+from testbed.cases import jet_nemotron
+from testbed.cases.jet_formulas import jet_layer, model_logprobs
+from testbed.logprobs import assert_matches
 from tests.support.tensors import relative_error
 
 CONFIG = JetNemotronConfig(**jet_nemotron.config_dict())

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.support.logprobs import reference_logprobs
+from testbed.logprobs import reference_logprobs
 
 VISION_LAYERS = 4
 _IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from tests.support.hub import download
-from tests.support.logprobs import reference_logprobs
+from testbed.hub import download
+from testbed.logprobs import reference_logprobs
 
 MODEL = "openai/whisper-tiny"
 PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"

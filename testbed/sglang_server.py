@@ -5,8 +5,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.support.logprobs import Answer
-from tests.support.server import Server
+from testbed.logprobs import Answer
+from testbed.server import Server
 
 _MODELS_IN_USE = {"deepseek_v2", "glm4_moe", "llama", "qwen2_5_vl", "jet_nemotron"}
 _SMALL_GPU_POOLS = (
@@ -23,12 +23,21 @@ def unused_models():
 
 
 class SglangServer(Server):
-    """`sglang serve`. Unless `as_user`, with shortcuts that save most of its start-up time."""
+    """`sglang serve`. Unless `as_user`, with shortcuts that save most of its start-up time.
 
-    def __init__(self, model, *flags, gpu=False, as_user=False, env=None, pools=_SMALL_GPU_POOLS):
+    With `gpu` it runs on twinhull's CUDA platform, or on SGLang's own if `stock`.
+    """
+
+    def __init__(
+        self, model, *flags, gpu=False, stock=False, as_user=False, env=None, pools=_SMALL_GPU_POOLS
+    ):
         env = dict(env or {})
         if gpu:
-            env |= {"SGLANG_PLATFORM": "twinhull", "TRITON_F32_DEFAULT": "ieee"}
+            env["TRITON_F32_DEFAULT"] = "ieee"
+            if not stock:
+                env["SGLANG_PLATFORM"] = "twinhull"
+            elif not find_spec("flashinfer"):
+                flags = ("--sampling-backend", "pytorch", *flags)
             flags = (*pools, *flags)
         else:
             env["CUDA_VISIBLE_DEVICES"] = ""
@@ -37,7 +46,7 @@ class SglangServer(Server):
         if not as_user:
             env["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
         if not as_user and not gpu:
-            launcher = ["tests.sglang_plugin.forking"]
+            launcher = ["testbed.sglang_forking"]
             env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
         if "--tp" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"

@@ -3,12 +3,12 @@
 import argparse
 import json
 import re
-import sys
 from collections.abc import Sequence
 from decimal import Decimal
 from importlib import import_module
-from importlib.metadata import version
 from typing import NoReturn
+
+from twinhull import __version__
 
 _BAD_INPUT = 2
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b", re.IGNORECASE | re.ASCII)
@@ -35,7 +35,7 @@ def _size(text: str) -> int:
 
 def _parser() -> _Parser:
     parser = _Parser(prog="twinhull", description="Check an installation, or size a hybrid model.")
-    parser.add_argument("--version", action="version", version=f"twinhull {version('twinhull')}")
+    parser.add_argument("--version", action="version", version=f"twinhull {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,state}")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        command = import_module(f"shared_ops.cli.{args.command}")
+        command = import_module(f"twinhull.{args.command}")
     except (ImportError, OSError, RuntimeError) as error:  # torch_npu without CANN, for one
         parser.error(f"a package that twinhull needs cannot be imported: {error}")
     try:
@@ -87,7 +87,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         command.show(report)
     return 1 if report.get("problems") else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from transformers import CONFIG_MAPPING
 
 from shared_ops.hybrid import HYBRID_FAMILIES, request_memory
-from tests.cases.jet_nemotron import DATA, config_dict
+from testbed.cases.jet_nemotron import DATA, config_dict
 
 JET_2B = DATA / "config-2B.json"
 STATE_BYTES = 28_753_920
@@ -154,7 +154,7 @@ def test_bad_arguments_are_one_line(twinhull, words, message):
 
 
 def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "shared_ops.cli.main", "state", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "twinhull", "state", "--help"]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--memory SIZE" in run.stdout
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}

@@ -5,7 +5,7 @@ import io
 
 from PIL import Image, ImageDraw
 
-from tests.support.hub import download
+from testbed.hub import download
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this picture in one sentence."

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.hub import download
+from testbed.hub import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import shared_ops
-from shared_ops.cli import doctor, engines
 from shared_ops.runtime.dispatch import all_operators
+from twinhull import doctor, engines
 
 VLLM = {
     "engine": "vllm",

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from shared_ops.cli.engines import engine_reports
-from shared_ops.cli.self_check import run_checks
-from shared_ops.cli.tables import print_table
 from shared_ops.runtime.dispatch import Operator, all_operators
+from twinhull.engines import engine_reports
+from twinhull.self_check import run_checks
+from twinhull.tables import print_table
 
 _PACKAGES = (
     *("twinhull", "torch", "triton", "transformers"),

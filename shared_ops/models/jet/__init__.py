@@ -1,0 +1,1 @@
+"""Jet-Nemotron: the mixer and the checkpoint loader that both engines use."""

@@ -1,0 +1,7 @@
+"""`python -m twinhull`."""
+
+import sys
+
+from twinhull.main import main
+
+sys.exit(main())
