@@ -16,7 +16,7 @@ from shared_ops.runtime.dispatch import (
     reference_backend,
     triton_backend,
 )
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 
 MAX_HEAD_SIZE = 256
@@ -42,7 +42,7 @@ OPERATOR = Operator(
 )
 
 
-@replayed
+@forward_only
 def encoder_attention(
     q: torch.Tensor,
     k: torch.Tensor,

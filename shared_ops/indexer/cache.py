@@ -6,11 +6,11 @@ from shared_ops.indexer.backends import QUANTIZE_E4M3, WRITE_INDEX_CACHE
 from shared_ops.indexer.layout import E4M3, check_cache
 from shared_ops.runtime.checks import INDEX_DTYPES, check_is_tensor, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 
 
-@replayed
+@forward_only
 def quantize_e4m3(
     x: torch.Tensor, *, backend: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,7 +25,7 @@ def quantize_e4m3(
     return _quantize_rows(x, None, backend)
 
 
-@replayed
+@forward_only
 def quantize_index_queries(
     q: torch.Tensor, weights: torch.Tensor, *, backend: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -36,7 +36,7 @@ def quantize_index_queries(
     return _quantize_rows(q, weights, backend)
 
 
-@replayed
+@forward_only
 def write_index_cache(
     k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *, backend: str | None = None
 ) -> None:

@@ -7,11 +7,11 @@ from shared_ops.indexer.layout import E4M3, PagedKeys, check_cache
 from shared_ops.runtime.checks import (
     INDEX_DTYPES,
     INT32,
+    check_dense_rows,
     check_int,
-    check_output,
     check_tensor,
 )
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 
 # One token's scores must fit in the scratch memory, with room to spare.
@@ -20,6 +20,7 @@ _MAX_SLOTS = 1 << 31
 _FLOAT32 = (torch.float32,)
 
 
+@forward_only
 def indexer_scores(
     q: torch.Tensor,
     weights: torch.Tensor,
@@ -44,6 +45,7 @@ def indexer_scores(
     return out
 
 
+@forward_only
 def topk_positions(
     scores: torch.Tensor,
     key_counts: torch.Tensor,
@@ -65,7 +67,7 @@ def topk_positions(
     return out
 
 
-@replayed
+@forward_only
 def indexer_topk(
     q: torch.Tensor,
     weights: torch.Tensor,
@@ -120,7 +122,7 @@ def _checked_output(out: torch.Tensor | None, rows: torch.Tensor, topk: int) -> 
     if out is None:
         return rows.new_empty((rows.shape[0], topk), dtype=torch.int32)
     check_tensor("out", out, (rows.shape[0], topk), INT32, rows.device)
-    check_output("out", out)
+    check_dense_rows("out", out)
     return out
 
 

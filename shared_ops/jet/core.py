@@ -8,9 +8,9 @@ from shared_ops.jet.backends import JET_CORE
 from shared_ops.jet.batch import SequenceBatch
 from shared_ops.jet.layout import projection_layout
 from shared_ops.jet.operators import check_eps, check_state
-from shared_ops.runtime.checks import check_output, check_tensor
+from shared_ops.runtime.checks import check_dense_rows, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 
 
@@ -26,6 +26,7 @@ class JetWeights(NamedTuple):
 _WEIGHT_FIELDS = len(JetWeights._fields)
 
 
+@forward_only
 def jet_core(
     projected: torch.Tensor,
     weights: JetWeights,
@@ -44,7 +45,6 @@ def jet_core(
     return _checked_core(projected, conv_state, state, out, backend, *weights, *batch)
 
 
-@replayed  # which takes no tuples
 def _checked_core(
     projected: torch.Tensor,
     conv_state: torch.Tensor,
@@ -72,7 +72,7 @@ def _checked_core(
         out = projected.new_empty(tokens, channels)
     else:
         check_tensor("out", out, (tokens, channels), same, device)
-        check_output("out", out)
+        check_dense_rows("out", out)
     _jet_core(projected, *weights, conv_state, state, *batch, out, backend)
     return out
 

@@ -8,11 +8,11 @@ from shared_ops.jet.backends import DYNAMIC_CONV, GATED_DELTA_RULE, GATED_RMS_NO
 from shared_ops.jet.batch import SequenceBatch
 from shared_ops.runtime.checks import check_dense_rows, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 
 
-@replayed
+@forward_only
 def gated_delta_rule(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -69,7 +69,7 @@ def _gated_delta_rule(
     run(q, k, v, g, beta, state, SequenceBatch(cu_seqlens, state_slots, has_state), out)
 
 
-@replayed
+@forward_only
 def dynamic_conv(
     x: torch.Tensor,
     features: torch.Tensor,
@@ -126,7 +126,7 @@ def _dynamic_conv(
     run(x, features, weight, bias, state, SequenceBatch(cu_seqlens, state_slots, has_state), out)
 
 
-@replayed
+@forward_only
 def gated_rms_norm(
     x: torch.Tensor,
     gate: torch.Tensor,

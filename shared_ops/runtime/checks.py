@@ -37,16 +37,6 @@ def check_dense_rows(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} must have stride 1 in its last dimension; got {tensor.stride()}")
 
 
-def check_output(name: str, tensor: torch.Tensor) -> None:
-    """An expanded tensor would silently keep one row's result for all."""
-    check_dense_rows(name, tensor)
-    strides = tensor.stride()
-    if 0 in strides and tensor.numel():
-        for size, stride in zip(tensor.shape, strides, strict=True):
-            if size > 1 and stride == 0:
-                raise ValueError(f"{name} must not overlap itself; got strides {strides}")
-
-
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")

@@ -11,7 +11,7 @@ import torch
 class Gpu(NamedTuple):
     """What the tuning tables are keyed on."""
 
-    arch: int  # 80 for sm80; 0 for a device that is not NVIDIA's
+    arch: int  # 80 for sm80; 0 for Triton's interpreter
     multiprocessors: int
     shared_memory: int  # the most bytes that one block may use
 
@@ -20,23 +20,20 @@ class Gpu(NamedTuple):
         return self.arch >= 89
 
 
-# The interpreter and other vendors' devices get the smallest tiles.
-_GENERIC_SHARED_MEMORY = 65_536
 # Gluon's API moves between releases, so only these, which the tests compile for, are trusted.
 GLUON_RELEASES = ((3, 6), (3, 8), (3, 9))
-_INTERPRETER = Gpu(arch=0, multiprocessors=4, shared_memory=_GENERIC_SHARED_MEMORY)
+_INTERPRETER = Gpu(arch=0, multiprocessors=4, shared_memory=65_536)
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
 
 
 @cache
 def _probe(device: torch.device) -> Gpu:
-    if device.type == "xpu":
-        subslices = torch.xpu.get_device_properties(device).gpu_subslice_count
-        return Gpu(0, subslices, _GENERIC_SHARED_MEMORY)
-    if device.type != "cuda":
+    if not _is_nvidia(device):
         return _INTERPRETER
     properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Gpu(0, properties.multi_processor_count, _GENERIC_SHARED_MEMORY)
     return Gpu(
         arch=properties.major * 10 + properties.minor,
         multiprocessors=properties.multi_processor_count,
@@ -63,7 +60,7 @@ def triton_is_interpreted() -> bool:
 
 
 def _runs_triton(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu") or (device.type == "cpu" and triton_is_interpreted())
+    return _is_nvidia(device) or (device.type == "cpu" and triton_is_interpreted())
 
 
 def triton_refusal(device: torch.device) -> str | None:
@@ -71,7 +68,7 @@ def triton_refusal(device: torch.device) -> str | None:
     if not _runs_triton(device):
         if device.type == "cpu":
             return "CPU tensors need TRITON_INTERPRET=1"
-        return f"Triton does not run on {device.type} devices"
+        return "it needs an NVIDIA GPU"
     version = triton_version()
     if version is None:
         return "Triton is not installed"

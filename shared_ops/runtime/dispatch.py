@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from shared_ops.runtime.devices import gluon_refusal, is_hopper, triton_refusal
 from shared_ops.runtime.log import warn_once
+from shared_ops.runtime.settings import read_setting
 from shared_ops.runtime.usage import note_usage
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -21,6 +22,23 @@ Refusal = Callable[..., str | None]
 
 _OPERATOR_PACKAGES = ("sparse_mla", "indexer", "encoder", "jet")
 _operators: dict[str, "Operator"] = {}
+_CEILING = "TWINHULL_BACKEND"
+
+
+def _ruled_out(backend: str) -> bool:
+    """Whether the user keeps `backend=None` from picking it."""
+    ceiling = read_setting(_CEILING)
+    if ceiling == "reference":
+        return backend != "reference"
+    return ceiling == "triton" and backend == "hopper"
+
+
+def kernel_refusal(device: torch.device) -> str | None:
+    """Why `backend=None` gets the reference operators on this GPU, or None if it gets kernels.
+
+    The reference reads tensors on the host, so a CUDA graph cannot hold it.
+    """
+    return f"{_CEILING} is reference" if _ruled_out("triton") else triton_refusal(device)
 
 
 def _refuses_nothing(device: torch.device, dtype: torch.dtype, **traits: Any) -> None:
@@ -32,7 +50,7 @@ def _everywhere(device: torch.device) -> bool:
 
 
 def _on_gpus(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
+    return device.type == "cuda"
 
 
 @dataclass(frozen=True)
@@ -99,7 +117,7 @@ class Operator:
     def __init__(self, name: str, *backends: Backend) -> None:
         self.name = name
         self.backends = {backend.name: backend for backend in backends}
-        self._selected: dict[tuple[Any, ...], tuple[str, Callable[..., Any], bool]] = {}
+        self._selected: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
         _operators[name] = self
 
     def support(
@@ -133,18 +151,15 @@ class Operator:
         key = (name, device, dtype, *traits.items())
         if key not in self._selected:
             backend = self.choose(name, device, dtype, **traits)
-            several_gpus = _on_gpus(device) and torch.accelerator.device_count() > 1
-            self._selected[key] = backend.name, backend.function, several_gpus
-        chosen, function, several_gpus = self._selected[key]
+            self._selected[key] = backend.name, _guarded(backend, device)
+        chosen, function = self._selected[key]
         note_usage(self.name, chosen)
-        if several_gpus and device.index != torch.accelerator.current_device_index():
-            return _on_device(function, device)
         return function
 
     def _fastest(self, device: torch.device, dtype: torch.dtype, traits: dict[str, Any]) -> Backend:
         refused = []
         for backend in self.backends.values():
-            if not backend.automatic(device):
+            if _ruled_out(backend.name) or not backend.automatic(device):
                 continue
             if reason := backend.refusal(device, dtype, **traits):
                 refused.append(f"{backend.name}: {reason}")
@@ -155,12 +170,21 @@ class Operator:
         raise ValueError(f"no backend can run {self.name} ({'; '.join(refused)})")
 
 
-def _on_device(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Triton launches on the current device, wherever the tensors are."""
+def _guarded(backend: Backend, device: torch.device) -> Callable[..., Any]:
+    """The backend's function, shielded from the caller's autocast and current device."""
+    if backend.name not in ("triton", "hopper"):
+        if not torch.amp.is_autocast_available(device.type):
+            return backend.function
+        shield: Callable[[], Any] = partial(torch.autocast, device.type, enabled=False)
+    elif _on_gpus(device) and torch.cuda.device_count() > 1:
+        shield = partial(torch.cuda.device, device)  # Triton launches on the current device
+    else:
+        return backend.function
 
+    @wraps(backend.function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        with torch.get_device_module(device).device(device):
-            return function(*args, **kwargs)
+        with shield():
+            return backend.function(*args, **kwargs)
 
     return guarded
 

@@ -1,15 +1,16 @@
-"""Launching a Triton kernel without Triton's argument binding."""
+"""Launching a Triton kernel. Importing this module imports Triton."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
+import triton
+from triton.runtime.jit import MockTensor, native_specialize_impl
+
+from shared_ops.runtime.devices import triton_is_interpreted
+from shared_ops.runtime.usage import note_kernel
 
 _INT32_LIMIT = 1 << 31
-
-# Told of each launch: the compiled kernel, the grid and every argument.
-launch_observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)
 
 
 class Launcher:
@@ -18,8 +19,12 @@ class Launcher:
         add = Launcher(add_kernel, BLOCK=128, num_warps=4)
         add((blocks,), x, y, count)
 
-    A tensor comes first, and the constexpr parameters last. Triton binds, specialises
-    and hashes every argument on every launch; this does so once for each kind of call.
+    A tensor comes first, and the constexpr parameters last. Triton binds every argument on every
+    launch; this does so once for each of Triton's specialisations. A grid without programs only
+    compiles.
+
+    Triton's `do_not_specialize` does not reach into tuples, so a NamedTuple argument lists such
+    fields in a class attribute `UNSPECIALIZED`.
     """
 
     def __init__(self, kernel: Any, **constants: Any) -> None:
@@ -27,29 +32,51 @@ class Launcher:
         self._constants = {"enable_fp_fusion": True} | constants  # Triton 3.10 turns it off
         self._constant_values = [constants[name] for name in kernel.arg_names if name in constants]
         self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._interpreted = triton_is_interpreted()
 
     def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
-        # The key holds all that Triton specialises on: types, alignment and ones.
-        key: list[Any] = [args[0].device]
-        values = []
-        for value in args:
-            if type(value) is int:
-                wide = not -_INT32_LIMIT <= value < _INT32_LIMIT
-                key.append(-1 if value == 1 else (not value & 15) + 2 * wide)
-            elif isinstance(value, torch.Tensor):
-                key.append(value.dtype)
-                value = value.data_ptr()
-                key.append(not value & 15)
-            elif value is None or isinstance(value, float | bool):
-                key.append(type(value))
-            else:
-                self._kernel[grid](*args, **self._constants)
-                return
-            values.append(value)
-        if (compiled := self._compiled.get(kind := tuple(key))) is None:
-            # The interpreter returns None, and so comes here every time.
-            compiled = self._compiled[kind] = self._kernel[grid](*args, **self._constants)
-        else:
-            compiled[(*grid, 1, 1)](*values, *self._constant_values)
-        if observer := launch_observer.get():
-            observer(compiled, (*grid, 1, 1)[:3], [*args, *self._constant_values])
+        if self._interpreted:
+            self._kernel[grid](*args, **self._constants)
+            return
+        general = tuple([_generalized(x) if isinstance(x, tuple) else x for x in args])
+        device = triton.runtime.driver.active.get_current_device()
+        key = device, native_specialize_impl(_triton_backend(), general, False, True, True)
+        if (compiled := self._compiled.get(key)) is None:
+            compiled = self._kernel.warmup(*general, grid=grid, **self._constants)
+            self._compiled[key] = compiled
+            note_kernel(compiled.name, compiled.hash)
+        compiled[(*grid, 1, 1)](*args, *self._constant_values)
+
+
+@cache
+def _triton_backend() -> Any:
+    return triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
+
+
+class _AnyTensor(MockTensor):
+    """Promises no alignment and no size."""
+
+    @staticmethod
+    def data_ptr() -> int:
+        return 1
+
+    @staticmethod
+    def ptr_range() -> int:
+        return 1 << 63
+
+
+_any_tensor = cache(_AnyTensor)
+
+
+def _generalized(argument: Any) -> Any:
+    """With stand-ins, which Triton finds nothing special in, for the UNSPECIALIZED fields."""
+    if not (names := getattr(argument, "UNSPECIALIZED", ())):
+        return argument
+    values = list(argument)
+    for position, name in enumerate(argument._fields):
+        if name in names:
+            if isinstance(value := values[position], torch.Tensor):
+                values[position] = _any_tensor(value.dtype)
+            elif value is not None:
+                values[position] = 3 if -_INT32_LIMIT <= value < _INT32_LIMIT else (1 << 32) + 3
+    return argument._make(values)

@@ -1,10 +1,23 @@
-"""Reading settings from the environment. docs/settings.md lists them."""
+"""The TWINHULL_ variables that choose among fixed values. docs/settings.md describes them."""
 
 import os
 
+# Each variable's values, the default first.
+SETTINGS = {
+    "TWINHULL_BACKEND": ("auto", "triton", "reference"),
+    "TWINHULL_ENCODER_ATTENTION": ("auto", "on", "off"),
+    "TWINHULL_ASCEND_PADDING": ("128", "16"),
+    "TWINHULL_ASCEND_EXPONENTIAL": ("exact", "approximate"),
+    "TWINHULL_JET_NEMOTRON": ("on", "off"),
+}
+
+
+def read_setting(variable: str) -> str:
+    """The variable's value, in lower case. A typo is an error, never the default."""
+    return read_choice(variable, SETTINGS[variable], SETTINGS[variable][0])
+
 
 def read_choice(variable: str, choices: tuple[str, ...], default: str) -> str:
-    """The variable's value, in lower case. A typo is an error, never the default."""
     value = os.environ.get(variable, "").strip().lower() or default
     if value not in choices:
         raise ValueError(f"{variable} must be one of {', '.join(choices)}; got {value!r}")

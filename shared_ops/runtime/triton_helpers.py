@@ -2,7 +2,7 @@
 
 Triton's interpreter keeps bfloat16 as raw integers: it multiplies them as such, and truncates
 when it converts to them. So kernels do their arithmetic in float32, multiply tiles with `dot` and
-narrow with `narrow`. Compiled, these are plain `tl.dot` and `.to`.
+round with `round_to`. Compiled, these are plain `tl.dot` and `.to`.
 """
 
 import triton
@@ -28,7 +28,7 @@ def dot(a, b, acc=None):
 
 
 @triton.jit
-def narrow(x, dtype: tl.constexpr):
+def round_to(x, dtype: tl.constexpr):
     """Round float32 to the nearest `dtype`, ties to even."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)

@@ -6,20 +6,20 @@ import torch
 
 from shared_ops.runtime.checks import (
     INT32,
+    check_dense_rows,
     check_int,
     check_is_tensor,
-    check_output,
     check_tensor,
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 from shared_ops.sparse_mla.backends import SPARSE_MLA_ATTENTION
 from shared_ops.sparse_mla.call import AttentionCall
 from shared_ops.sparse_mla.formats import PLAIN, check_cache, row_alignment
 
 
-@replayed
+@forward_only
 def sparse_mla_attention(
     q: torch.Tensor,
     kv: torch.Tensor,
@@ -72,7 +72,7 @@ def sparse_mla_attention(
         out = q.new_empty((tokens, heads, d_v))
     else:
         check_tensor("out", out, (tokens, heads, d_v), (q.dtype,), device)
-        check_output("out", out)
+        check_dense_rows("out", out)
     max_logits = q.new_empty((tokens, heads), dtype=torch.float32)
     lse = torch.empty_like(max_logits)
     _attend(

@@ -5,12 +5,12 @@ import torch
 from shared_ops.runtime.checks import (
     INDEX_DTYPES,
     INT32,
+    check_dense_rows,
     check_int,
-    check_output,
     check_tensor,
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
-from shared_ops.runtime.replay import replayed
+from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 from shared_ops.sparse_mla.backends import POSITIONS_TO_SLOTS, WRITE_MLA_CACHE
 from shared_ops.sparse_mla.formats import (
@@ -22,7 +22,7 @@ from shared_ops.sparse_mla.formats import (
 )
 
 
-@replayed
+@forward_only
 def write_mla_cache(
     latent: torch.Tensor,
     rope: torch.Tensor | None,
@@ -65,7 +65,7 @@ def _write(
         run(latent, rope, kv, slots, kv_format)
 
 
-@replayed
+@forward_only
 def positions_to_slots(
     positions: torch.Tensor,
     block_table: torch.Tensor,
@@ -90,12 +90,12 @@ def positions_to_slots(
         out = positions.new_empty(positions.shape)
     else:
         check_tensor("out", out, tuple(positions.shape), INT32, device)
-        check_output("out", out)
+        check_dense_rows("out", out)
     _map(positions, block_table, request_ids, page_size, out, backend)
     return out
 
 
-@opaque_op("positions_to_slots", mutates=("out",))
+@opaque_op("positions_to_slots", mutates=("out",), in_place=("positions",))
 def _map(
     positions: torch.Tensor,
     block_table: torch.Tensor,

@@ -76,7 +76,7 @@ def pretend_gpu(arch):
     """From now on, launches in this process only compile. Returns the list that collects them."""
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.runtime.jit import JITFunction
+    from triton.compiler import CompiledKernel
 
     class AbsentGpu:
         def get_current_target(self):
@@ -89,13 +89,8 @@ def pretend_gpu(arch):
             return 0
 
     compiled = []
-    run = JITFunction.run
-
-    def compile_only(self, *args, warmup, **kwargs):
-        compiled.append(run(self, *args, warmup=True, **kwargs))
-
     triton.runtime.driver.set_active(AbsentGpu())
-    JITFunction.run = compile_only
+    CompiledKernel.__getitem__ = lambda kernel, grid: lambda *args: compiled.append(kernel)
     devices._probe = lambda device: GPUS[arch]
     devices._runs_triton = lambda device: True
     return compiled

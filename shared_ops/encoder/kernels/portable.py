@@ -15,7 +15,7 @@ from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles, split_head
 from shared_ops.encoder.problem import Problem
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.launch import Launcher
-from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
+from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 
 _SEARCH_WIDTH = tl.constexpr(512)
 
@@ -53,7 +53,7 @@ def _store(ptr, stride, first_row, rows, tile, FIRST: tl.constexpr, D):
     row = tl.arange(0, tile.shape[0])[:, None]
     column = FIRST + tl.arange(0, tile.shape[1])[None, :]
     mask = (row >= first_row) & (row < rows) & (column < D)
-    tl.store(ptr + (row * stride + column), narrow(tile, ptr.dtype.element_ty), mask=mask)
+    tl.store(ptr + (row * stride + column), round_to(tile, ptr.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _attend_tile(
     peak = tl.where(keys > 0, tl.max(logits, 1) * scale, 0.0)  # [BLOCK_Q], in base 2
     weights = tl.exp2(logits * scale - peak[:, None])
     total = tl.sum(weights, 1)
-    weights = narrow(weights, dtype)
+    weights = round_to(weights, dtype)
     sum_main = dot(weights, v[0])  # [BLOCK_Q, MAIN]
     if REST:
         sum_rest = dot(weights, v[1])
@@ -109,7 +109,7 @@ def _attend_tile(
         peak = new_peak
         exponentials = tl.exp2(logits * scale - peak[:, None])
         total = total * decay + tl.sum(exponentials, 1)
-        weights = narrow(exponentials, dtype)
+        weights = round_to(exponentials, dtype)
         sum_main *= decay[:, None]
         if REST:
             sum_rest *= decay[:, None]

@@ -23,7 +23,7 @@ from shared_ops.jet.kernels.common import (
     load_sequence,
     silu,
 )
-from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
+from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 
 # A stronger decay erases the state no better, and would blur the running sum of the later ones.
 _STRONGEST_DECAY = tl.constexpr(-30.0)
@@ -88,7 +88,7 @@ def _unit_rows(
         tiles += (tile,)
         squares += tl.sum(tile * tile, 1)
     scale = inverse_length(squares)[:, None]
-    return [narrow(tile * scale, rows.dtype.element_ty) for tile in tiles]
+    return [round_to(tile * scale, rows.dtype.element_ty) for tile in tiles]
 
 
 @triton.jit
@@ -147,7 +147,7 @@ def prepare_chunks(
     query_products = tl.zeros((CHUNK, CHUNK), tl.float32)
     for i in tl.static_range(KEY_TILES):
         column = _key_columns(i, BLOCK_K)
-        decayed = narrow(queries[i].to(tl.float32) * gamma[:, None], dtype)
+        decayed = round_to(queries[i].to(tl.float32) * gamma[:, None], dtype)
         tl.store(rows + column, decayed, mask=present[:, None])
         tl.store(rows + keys_width + column, keys[i], mask=present[:, None])
         key_products = dot(keys[i], tl.trans(keys[i]), key_products)
@@ -159,8 +159,8 @@ def prepare_chunks(
     inverse = _invert(lower.to(solving), CHUNK)
     reads = dot(scores, inverse) * strength
     writes = tl.exp2(tl.sum(exponent) - running)[:, None] * inverse.to(tl.float32) * strength
-    tl.store(rows + 2 * keys_width + t, narrow(reads, dtype), mask=present[:, None])
-    tl.store(rows + 2 * keys_width + CHUNK + t, narrow(writes, dtype), mask=present[:, None])
+    tl.store(rows + 2 * keys_width + t, round_to(reads, dtype), mask=present[:, None])
+    tl.store(rows + 2 * keys_width + CHUNK + t, round_to(writes, dtype), mask=present[:, None])
 
 
 @batch_kernel
@@ -205,7 +205,7 @@ def scan_chunks(
         decays += HEADS * CHUNK
         next_decay = tl.load(decays + CHUNK - 1, mask=done + CHUNK < end - start, other=0.0)
 
-        keys, narrowed = (), [narrow(tile, dtype) for tile in tiles]
+        keys, narrowed = (), [round_to(tile, dtype) for tile in tiles]
         recalled = tl.zeros((BLOCK_V, CHUNK), tl.float32)
         for i in tl.static_range(KEY_TILES):
             column = keys_width + _key_columns(i, BLOCK_K)
@@ -215,16 +215,16 @@ def scan_chunks(
         for i in tl.static_range(KEY_TILES):
             queries = tl.load(rows + _key_columns(i, BLOCK_K), mask=present[:, None], other=0.0)
             result = dot(narrowed[i], tl.trans(queries), result)
-        residual = narrow(values.to(tl.float32) - gamma * recalled, dtype)
+        residual = round_to(values.to(tl.float32) - gamma * recalled, dtype)
         reads = tl.load(rows + 2 * keys_width + t, mask=present[:, None], other=0.0)
         writes = tl.load(rows + 2 * keys_width + CHUNK + t, mask=present[:, None], other=0.0)
         result = dot(residual, tl.trans(reads), result)
-        written = narrow(dot(residual, tl.trans(writes)), dtype)
+        written = round_to(dot(residual, tl.trans(writes)), dtype)
         updated = ()
         for i in tl.static_range(KEY_TILES):
             updated += (dot(written, keys[i], tiles[i] * decay),)
         tiles = updated
-        result = narrow(result * K**-0.5, dtype)
+        result = round_to(result * K**-0.5, dtype)
         tl.store(out + t.to(tl.int64) * out_stride + value, result, mask=real)
         scratch += CHUNK * HEADS * width
         v += CHUNK * tl.cast(v_stride, tl.int64)
@@ -232,5 +232,5 @@ def scan_chunks(
 
     for i in tl.static_range(KEY_TILES):
         column = _key_columns(i, BLOCK_K)
-        tile = narrow(tiles[i], state.dtype.element_ty)
+        tile = round_to(tiles[i], state.dtype.element_ty)
         tl.store(state + column, tile, mask=(value < V) & (column < K))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from shared_ops.jet.kernels.common import batch_kernel, load_sequence, padding_value, silu
-from shared_ops.runtime.triton_helpers import dot, narrow
+from shared_ops.runtime.triton_helpers import dot, round_to
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def activate(features, out, stride, R: tl.constexpr, BLOCK_R: tl.constexpr):
     """The features' silu, once instead of once for each block of channels."""
     token, r = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_R)
     values = tl.load(features + token * stride + r, mask=r < R, other=0.0).to(tl.float32)
-    tl.store(out + token * R + r, narrow(silu(values), out.dtype.element_ty), mask=r < R)
+    tl.store(out + token * R + r, round_to(silu(values), out.dtype.element_ty), mask=r < R)
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def convolve(
     total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     for w in tl.static_range(W):
         total += (taps[w] + offsets[w].to(tl.float32)) * inputs[w].to(tl.float32)
-    result = narrow(tl.where(live, silu(total), filler), x.dtype.element_ty)
+    result = round_to(tl.where(live, silu(total), filler), x.dtype.element_ty)
     tl.store(out + row * out_stride + channel, result, mask=present & real)
 
 
@@ -117,7 +117,7 @@ def advance_windows(
     windows += slot * slot_stride + channel * CHANNEL_STRIDE
     old = tl.load(windows + age * AGE_STRIDE, mask=real & resumes, other=0.0).to(tl.float32)
     history += (tl.program_id(0).to(tl.int64) * (W - 1) + age) * CHANNELS + channel
-    tl.store(history, narrow(old, history.dtype.element_ty), mask=real)
+    tl.store(history, round_to(old, history.dtype.element_ty), mask=real)
     fresh = tl.load(x + source * x_stride + channel, mask=real & (source >= start), other=0.0)
     kept = tl.load(
         windows + (age + end - start) * AGE_STRIDE,
@@ -126,4 +126,4 @@ def advance_windows(
     )
     values = tl.where(source >= start, fresh.to(tl.float32), kept.to(tl.float32))
     tl.debug_barrier()  # the window shifts in place
-    tl.store(windows + age * AGE_STRIDE, narrow(values, windows.dtype.element_ty), mask=real)
+    tl.store(windows + age * AGE_STRIDE, round_to(values, windows.dtype.element_ty), mask=real)

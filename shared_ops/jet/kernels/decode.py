@@ -14,7 +14,7 @@ from shared_ops.jet.kernels.common import (
     silu,
 )
 from shared_ops.jet.kernels.step import fill, load_rows, load_vector, step_token, unit_vector
-from shared_ops.runtime.triton_helpers import dot, narrow
+from shared_ops.runtime.triton_helpers import dot, round_to
 
 
 @batch_kernel
@@ -39,8 +39,8 @@ def generate_taps(
             mask=(token < tokens) & (r[:, None] < R),
             other=0.0,
         )
-        total = dot(generator, narrow(silu(features.to(tl.float32)), dtype), total)
-    result = narrow(total + offset.to(tl.float32), dtype)
+        total = dot(generator, round_to(silu(features.to(tl.float32)), dtype), total)
+    result = round_to(total + offset.to(tl.float32), dtype)
     tl.store(taps + token * (CHANNELS * W) + column, result, mask=real & (token < tokens))
 
 
@@ -97,10 +97,10 @@ def fused_step(
             ROW_STRIDE, K, V, BLOCK_K, BLOCK_V, WHOLE_V,
         )  # fmt: skip
         for age in tl.static_range(W - 1):
-            kept = narrow(inputs[age + 1].to(tl.float32), windows.dtype.element_ty)
+            kept = round_to(inputs[age + 1].to(tl.float32), windows.dtype.element_ty)
             tl.store(window + age * AGE_STRIDE, kept, mask=real)
         result = gated_norm(result, tl.sum(result * result) / V, gate, scale, eps)
         tl.store(
-            out + token * out_stride + channel, narrow(result, out.dtype.element_ty), mask=real
+            out + token * out_stride + channel, round_to(result, out.dtype.element_ty), mask=real
         )
         tl.debug_barrier()  # the next token reads this window

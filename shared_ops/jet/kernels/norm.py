@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from shared_ops.jet.kernels.common import batch_kernel, gated_norm
-from shared_ops.runtime.triton_helpers import narrow
+from shared_ops.runtime.triton_helpers import round_to
 
 
 @batch_kernel
@@ -25,4 +25,4 @@ def normalize(
         eps,
     )
     out += token * out_stride + head * V + column
-    tl.store(out, narrow(result, out.dtype.element_ty), mask=real)
+    tl.store(out, round_to(result, out.dtype.element_ty), mask=real)

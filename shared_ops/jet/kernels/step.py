@@ -16,7 +16,7 @@ from shared_ops.jet.kernels.common import (
     padding_value,
     silu,
 )
-from shared_ops.runtime.triton_helpers import narrow
+from shared_ops.runtime.triton_helpers import round_to
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def step_token(
             column = i * BLOCK_K + tl.arange(0, BLOCK_K)
             tl.store(
                 state + (first + row[:, None]) * ROW_STRIDE + column,
-                narrow(updated, state.dtype.element_ty),
+                round_to(updated, state.dtype.element_ty),
                 mask=(first + row[:, None] < V) & (column < K),
             )
         outputs = tl.where(block == first // BLOCK_V, tl.sum(read, 1)[None, :], outputs)
@@ -94,7 +94,7 @@ def fill(out, start, end, value, out_stride, V: tl.constexpr, WHOLE_V: tl.conste
     column = tl.arange(0, WHOLE_V)
     for first in range(start, end, 8):
         token = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
-        values = narrow(tl.zeros((8, WHOLE_V), tl.float32) + value, out.dtype.element_ty)
+        values = round_to(tl.zeros((8, WHOLE_V), tl.float32) + value, out.dtype.element_ty)
         tl.store(out + token * out_stride + column, values, mask=(token < end) & (column < V))
 
 
@@ -136,5 +136,5 @@ def delta_step(
                 unit_vector(query, raw), unit_vector(key, raw), value.to(tl.float32), log_decay,
                 strength, state, carries, first_rows, ROW_STRIDE, K, V, BLOCK_K, BLOCK_V, WHOLE_V,
             )  # fmt: skip
-            result = narrow(result, out.dtype.element_ty)
+            result = round_to(result, out.dtype.element_ty)
             tl.store(out + token * out_stride + column, result, mask=column < V)

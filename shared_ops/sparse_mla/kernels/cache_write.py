@@ -10,7 +10,7 @@ from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.e4m3 import encode_e4m3
 from shared_ops.runtime.launch import Launcher
-from shared_ops.runtime.triton_helpers import narrow
+from shared_ops.runtime.triton_helpers import round_to
 from shared_ops.sparse_mla import formats
 from shared_ops.sparse_mla.kernels.common import (
     GROUP,
@@ -64,7 +64,7 @@ def mla_cache_write(
             if ROPE_DIM > 0:
                 values = tl.load(rope + token * rope_stride + dims).to(tl.float32)
             target = (row + ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16))
-            tl.store(target + dims, narrow(values, tl.bfloat16))
+            tl.store(target + dims, round_to(values, tl.bfloat16))
         else:
             _copy(latent + token * latent_stride, row, LATENT_DIM)
             if ROPE_DIM > 0:

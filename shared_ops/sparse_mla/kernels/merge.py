@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from shared_ops.runtime.triton_helpers import narrow
+from shared_ops.runtime.triton_helpers import round_to
 from shared_ops.sparse_mla.kernels.common import LATENT, LOWEST_LOGIT, part_statistics
 
 
@@ -53,7 +53,7 @@ def sparse_mla_merge(
     result = tl.sum(values.to(tl.float32) * weights[:, None], 0)
     result *= tl.where(empty, 0.0, 1 / denominator)
     out += token * out_token_stride + head * out_head_stride
-    tl.store(out + dims, narrow(result, out.dtype.element_ty), mask=dims < D_V)
+    tl.store(out + dims, round_to(result, out.dtype.element_ty), mask=dims < D_V)
     if tl.program_id(1) == 0:
         tl.store(max_logits + row, tl.where(empty, -float("inf"), top))
         tl.store(lse + row, tl.where(empty, float("inf"), top + tl.log(total)))

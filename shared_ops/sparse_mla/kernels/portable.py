@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from shared_ops.runtime.e4m3 import decode_e4m3
-from shared_ops.runtime.triton_helpers import LOG2_E, dot, narrow
+from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 from shared_ops.sparse_mla.kernels.common import (
     GROUPS,
     LATENT,
@@ -83,7 +83,7 @@ def sparse_mla_portable(
         for piece in tl.static_range(PIECES):
             tile = tl.load(rows[:, None] + piece * WIDTH + dims, mask=valid[:, None], other=0)
             if FP8:
-                tile = narrow(decode_e4m3(tile, NATIVE_E4M3).to(tl.float32), dtype)
+                tile = round_to(decode_e4m3(tile, NATIVE_E4M3).to(tl.float32), dtype)
                 row_scales = (rows + SCALES_OFFSET).to(tl.pointer_type(tl.float32))
                 scales += (tl.load(row_scales + piece, mask=valid, other=0.0)[None, :],)
                 logits += dot(queries[piece], tl.trans(tile)) * scales[piece]
@@ -108,7 +108,7 @@ def sparse_mla_portable(
         new_sums = ()
         for piece in tl.static_range(PIECES):
             scaled = weights * (scales[piece] * _WEIGHT_BOOST) if FP8 else weights
-            new_sums += (dot(narrow(scaled, dtype), tiles[piece], sums[piece] * decay[:, None]),)
+            new_sums += (dot(round_to(scaled, dtype), tiles[piece], sums[piece] * decay[:, None]),)
         sums = new_sums
 
     factor = finish_softmax(top, total, token, head, heads, attn_sink, max_logits, lse, parts)
@@ -122,5 +122,5 @@ def sparse_mla_portable(
             unit = scale_part(tl.max(pair, 1), factor, token, head, heads, parts, piece // 2)
             result = float16_bits(sums[piece] * unit[:, None], dtype)
         else:
-            result = narrow(sums[piece] * factor[:, None], dtype)
+            result = round_to(sums[piece] * factor[:, None], dtype)
         tl.store(out_rows[:, None] + columns, result, mask=is_head & (columns < D_V))

@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from shared_ops.runtime import devices, dispatch
-from shared_ops.runtime.dispatch import Backend, Operator, hopper_backend, reference_backend
+from shared_ops.runtime.dispatch import (
+    Backend,
+    Operator,
+    hopper_backend,
+    reference_backend,
+    triton_backend,
+)
 from shared_ops.runtime.log import warn_once
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
 from tests.support.ahead_of_time import GPUS
@@ -28,9 +34,9 @@ def operator(request):
 
 
 def test_the_fastest_willing_backend_runs(operator, caplog):
-    assert operator.select(None, CPU, torch.float32, size=8) is torch.sin
+    assert operator.select(None, CPU, torch.float32, size=8)(torch.zeros(())) == 0
     assert not caplog.records
-    assert operator.select(None, CPU, torch.float32, size=9) is torch.cos
+    assert operator.select(None, CPU, torch.float32, size=9)(torch.zeros(())) == 1
     assert "slow reference backend (fast: too large)" in caplog.text
 
 
@@ -61,7 +67,33 @@ def test_an_unknown_triton_gets_the_portable_kernel(
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(devices, "_probe", lambda device: GPUS[arch])
     monkeypatch.setattr(devices, "triton_version", lambda: release)
-    operator = Operator("op", hopper_backend("torch:sin"), dispatch.triton_backend("torch:cos"))
+    operator = Operator("op", hopper_backend("torch:sin"), triton_backend("torch:cos"))
     for dtype in dispatch.HALF_DTYPES:
         assert operator.choose(None, GPU, dtype).name == chosen
     assert len(caplog.records) == caplog.text.count("3.10 is installed") == warnings
+
+
+@pytest.mark.parametrize(
+    ("setting", "chosen"), [("auto", "hopper"), (" Triton", "triton"), ("reference", "reference")]
+)
+def test_the_user_can_rule_out_faster_backends(monkeypatch, caplog, setting, chosen):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("TWINHULL_BACKEND", setting)
+    monkeypatch.setattr(devices, "_probe", lambda device: GPUS[90])
+    backends = (make("torch:sin") for make in (hopper_backend, triton_backend, reference_backend))
+    operator = Operator("op", *backends)
+    assert operator.choose(None, GPU, torch.float16).name == chosen
+    assert operator.choose("hopper", GPU, torch.float16).name == "hopper"
+    assert (dispatch.kernel_refusal(GPU) is None) == (chosen != "reference")
+    assert not caplog.records
+
+
+def test_a_mistyped_backend_setting_is_refused(operator, monkeypatch):
+    monkeypatch.setenv("TWINHULL_BACKEND", "hopper")
+    with pytest.raises(ValueError, match="TWINHULL_BACKEND must be one of auto, triton, reference"):
+        operator.select(None, CPU, torch.float32)
+
+
+def test_rocm_gets_no_kernels(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert dispatch.kernel_refusal(GPU) == "it needs an NVIDIA GPU"
