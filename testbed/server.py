@@ -1,6 +1,7 @@
 """An engine's OpenAI-compatible server as a child process on loopback, and requests to it."""
 
 import os
+import random
 import shutil
 import signal
 import socket
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import psutil
 import requests
+import torch
+from filelock import FileLock, Timeout
 
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
 from testbed.logprobs import Answer
@@ -22,6 +25,14 @@ MODEL_NAME = "model"
 START_SECONDS = 900
 REQUEST_SECONDS = 900
 STOP_SECONDS = 60
+# Below the ports that Linux and SGLang hand out. The step leaves room for those derived from one.
+_PORTS = range(12_000, 20_000, 32)
+
+
+def private_folders(folder):
+    """Variables that keep one engine's usage files, and its compiled graphs, apart from others'."""
+    caches = {"VLLM_CACHE_ROOT": str(folder / "vllm")} if torch.cuda.is_available() else {}
+    return {USAGE_DIR_VARIABLE: str(folder), **caches}
 
 
 def vllm_command(model, *flags):
@@ -32,17 +43,20 @@ def vllm_command(model, *flags):
 class Server:
     """`with Server(command) as server:` adds --host, --port and --served-model-name."""
 
+    SECOND_PORT_FLAGS = ()
+
     def __init__(self, command, env=None, ready_path="/health"):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-server-"))
         self._ready_path = ready_path
         self.headers = {}
-        port = _free_port()
+        port, self._port_lock = _reserve_ports()
         self.url = f"http://127.0.0.1:{port}"
         address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", MODEL_NAME]
+        address += [word for flag in self.SECOND_PORT_FLAGS for word in (flag, port + 1)]
         with open(self._folder / "log", "wb") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in (*command, *address)],
-                env=child_environment(**{USAGE_DIR_VARIABLE: str(self._folder), **(env or {})}),
+                env=child_environment(**private_folders(self._folder) | (env or {})),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -64,6 +78,7 @@ class Server:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             shutil.rmtree(self._folder, ignore_errors=True)
+            self._port_lock.release()
 
     def log(self):
         return (self._folder / "log").read_text(errors="replace")
@@ -162,7 +177,16 @@ def _is_running(process):
         return False
 
 
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _reserve_ports():
+    """A port and its lock. An engine binds a minute later, so a free port alone is not enough."""
+    folder = Path(tempfile.gettempdir(), f"twinhull-ports-{os.getuid()}")
+    folder.mkdir(exist_ok=True)
+    # At random, because a port that has just been closed cannot always be bound.
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        lock = FileLock(folder / str(port), thread_local=False)
+        with suppress(Timeout, OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            lock.acquire(blocking=False)
+            return port, lock
+    raise RuntimeError(f"no port is free in {_PORTS}")

@@ -28,6 +28,8 @@ class SglangServer(Server):
     With `gpu` it runs on twinhull's CUDA platform, or on SGLang's own if `stock`.
     """
 
+    SECOND_PORT_FLAGS = ("--nccl-port",)
+
     def __init__(
         self, model, *flags, gpu=False, stock=False, as_user=False, env=None, pools=_SMALL_GPU_POOLS
     ):
@@ -40,7 +42,7 @@ class SglangServer(Server):
                 flags = ("--sampling-backend", "pytorch", *flags)
             flags = (*pools, *flags)
         else:
-            env["CUDA_VISIBLE_DEVICES"] = ""
+            env.setdefault("CUDA_VISIBLE_DEVICES", "")
         # `sglang serve` also imports the diffusion server, which an installation may lack.
         launcher = ["sglang.cli.main", "serve"] if as_user else ["sglang.launch_server"]
         if not as_user:

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
+from shared_ops.runtime.usage import read_kernels, read_usage
 from testbed.logprobs import Answer
 from testbed.loopback import child_environment
-from testbed.server import STOP_SECONDS, Server, vllm_command
+from testbed.server import STOP_SECONDS, Server, private_folders, vllm_command
 
 ON_GPU = torch.cuda.is_available()
 
@@ -71,7 +71,8 @@ class Engine:
         multiprocessing.set_forkserver_preload(["testbed.vllm_preload"])
         environment = child_environment(
             **ENVIRONMENT
-            | {USAGE_DIR_VARIABLE: str(self._folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            | private_folders(self._folder)
+            | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             | ({} if ON_GPU else FORK)
             | (env or {})
         )
