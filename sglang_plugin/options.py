@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shared_ops.runtime.devices import triton_refusal
+from shared_ops.runtime.dispatch import kernel_refusal
 from shared_ops.runtime.log import warn_once
 
 ATTENTION_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
@@ -50,6 +50,14 @@ def refuse_options(server_args: Any, feature: str, allowed: Mapping[str, tuple[A
         raise ValueError(f"twinhull: {feature} does not support {', '.join(refused)}")
 
 
+def refuse_untested_devices(server_args: Any, feature: str) -> None:
+    device = current(server_args).device
+    if device == "cuda" and torch.version.hip:
+        device = "ROCm"
+    if device not in ("cuda", "cpu", "npu"):
+        raise ValueError(f"twinhull: {feature} does not support {device} devices")
+
+
 def disable_graphs(server_args: Any, feature: str, phase: str) -> None:
     """Turn off CUDA graphs for "prefill" or "decode"; refuse if the user asked for them."""
     from sglang.srt.model_executor.cuda_graph_config import Backend, with_phase
@@ -63,8 +71,8 @@ def disable_graphs(server_args: Any, feature: str, phase: str) -> None:
 
 
 def keep_only_decode_graphs(server_args: Any, feature: str) -> None:
-    """Our backends replay decode steps, and only on Triton: the reference reads the device."""
+    """Our backends replay decode steps, and only on kernels: the reference reads the device."""
     disable_graphs(server_args, feature, "prefill")
-    if current(server_args).device == "cuda" and (reason := triton_refusal(torch.device("cuda"))):
+    if current(server_args).device == "cuda" and (reason := kernel_refusal(torch.device("cuda"))):
         warn_once(f"{feature} runs on the reference operators, without CUDA graphs: {reason}")
         disable_graphs(server_args, feature, "decode")

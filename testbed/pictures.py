@@ -1,9 +1,10 @@
-"""Asking an SGLang server about the tiny Qwen2.5-VL's two images."""
+"""Pictures for the tiny Qwen2.5-VL, and asking an SGLang server about them."""
 
 import base64
 import io
 
 import torch
+from PIL import Image
 from transformers import AutoTokenizer
 
 from testbed.cases import qwen2_5_vl as qwen
@@ -12,15 +13,22 @@ from testbed.logprobs import assert_matches, logprob_errors
 NEW_TOKENS = 8
 
 
-def _as_png(image):
+def pairs_of_many_sizes():
+    """From 16 to 400 patches a picture: the kernels change between short and long segments."""
+    sizes = [(56, 56), (112, 112), (112, 224), (168, 168), (84, 280), (280, 280)]
+    return [[Image.new("RGB", size, colour) for colour in ("red", "blue")] for size in sizes]
+
+
+def as_png(image):
     file = io.BytesIO()
     image.save(file, "png")
     return base64.b64encode(file.getvalue()).decode()
 
 
-def ask(server, folder):
+def ask(server, folder, images=None):
+    """`check` knows only the answer about the default images."""
     prompt = AutoTokenizer.from_pretrained(folder)(qwen.PROMPT)["input_ids"]
-    images = [_as_png(image) for image in qwen.images()]
+    images = [as_png(image) for image in images or qwen.images()]
     (answer,) = server.generate([prompt], NEW_TOKENS, image_data=[images])
     answer.prompt = qwen.prompt_tokens(folder)  # as the server expands it
     return answer

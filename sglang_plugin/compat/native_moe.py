@@ -15,7 +15,8 @@ from sglang_plugin.flags import PLATFORM
 def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
     from sglang.srt.layers.moe.fused_moe_native import fused_moe_forward_native
 
-    config, on_cuda = method.moe_runner_config, dispatch_output.hidden_states.is_cuda
+    config = method.moe_runner_config
+    on_cuda = dispatch_output.hidden_states.device.type == "cuda"
     if config.swiglu_limit is not None or method.w13_swiglu_interleaved:
         raise NotImplementedError(
             "twinhull: the platform's experts would ignore swiglu_limit, "

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import vision
+from sglang.srt.platforms import current_platform
 from torch import nn
 
 from shared_ops import encoder_attention
+from shared_ops.models.encoder import warm_up_encoder
 from shared_ops.runtime.log import warn_once
 
 _NO_WINDOW = (-1, -1)
@@ -24,6 +26,9 @@ class TwinhullVisionAttention(nn.Module):
         # A mask says everything about who sees whom, so this never flattens the batch.
         layer |= {"flatten_batch": False, "softmax_scale": softmax_scale}
         self.masked = vision.VisionSdpaAttention(**layer)
+        if current_platform.device_type == "cuda":
+            shape = layer["num_heads"], layer["num_kv_heads"], layer["head_dim"]
+            warm_up_encoder(*shape, torch.get_default_dtype())
 
     def forward(
         self,
@@ -85,7 +90,7 @@ def _separate_padding(offsets: torch.Tensor, row_length: int) -> torch.Tensor:
 
 def _flash_attention(q: torch.Tensor, mask: torch.Tensor | None) -> nn.Module:
     """Only FlashAttention 3 honours windows and sinks: SGLang's other backends ignore them."""
-    if mask is None and q.is_cuda:
+    if mask is None and q.device.type == "cuda":
         from sglang.kernels.ops.attention.flash_attention_v3 import _is_fa3_supported
 
         if _is_fa3_supported():

@@ -25,7 +25,7 @@ def request(server_args: Any) -> str | None:
 
 
 def configure(server_args: Any) -> None:
-    pass
+    options.refuse_untested_devices(server_args, _FLAG)
 
 
 def install() -> None:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
+from shared_ops.runtime.arithmetic import cdiv
 from shared_ops.runtime.usage import note_usage
 
 # Bounds the mask and the logits to this many rows, however long the prompt is.
@@ -85,7 +86,7 @@ def paged_attention(
         # Pages behind the window may belong to another request by now.
         start, _ = visibility.key_range(keys - (end - begin), keys - 1, keys)
         first_page = start // page_size
-        pages = cache[block_table[request, first_page : -(-keys // page_size)].long()]
+        pages = cache[block_table[request, first_page : cdiv(keys, page_size)].long()]
         rows = pages.transpose(1, 2).flatten(0, 1)[: keys - first_page * page_size].to(q.dtype)
         out[begin:end] = attend(
             q[begin:end], rows[..., :key_width], rows[..., key_width:], scale, visibility

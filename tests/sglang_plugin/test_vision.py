@@ -32,10 +32,15 @@ def test_two_ranks_match_transformers(folder):
 
 
 @pytest.mark.gpu
-def test_on_triton_within_twice_transformers_own_float16_error(folder):
-    flags = (*FLAGS, "--dtype", "float16", "--cuda-graph-backend-decode", "disabled")
-    with SglangServer(folder, *flags, gpu=True) as server:
+def test_on_stock_cuda_no_picture_waits_for_a_compilation(folder):
+    flags = (*FLAGS, "--dtype", "float16", "--attention-backend", "triton", "--skip-server-warmup")
+    flags += ("--cuda-graph-backend-decode", "disabled", "--cuda-graph-backend-prefill", "disabled")
+    with SglangServer(folder, *flags, gpu=True, stock=True) as server:
+        compiled = server.kernels()
+        assert compiled
         for answer in answers(server, folder):
             print("error:", pictures.check(folder, answer, torch.float16))
-        assert server.usage()
-        assert server.usage() <= {("encoder_attention", name) for name in ("triton", "hopper")}
+        for pair in pictures.pairs_of_many_sizes():
+            pictures.ask(server, folder, pair)
+        assert server.kernels() == compiled
+        assert set() < server.usage() <= {("encoder_attention", x) for x in ("triton", "hopper")}

@@ -103,9 +103,12 @@ def test_only_a_310p_leaves_sglangs_ascend_backend(vision, monkeypatch, soc_vers
     assert vision.VisionAttention._determine_attention_backend(None, "sdpa") == "sdpa"
 
 
-def test_layers_on_the_310p_stand_in_share_one_read_of_the_offsets(vision, attend, monkeypatch):
+def test_310p_layers_whose_tensors_claim_cuda_share_one_read_of_the_offsets(
+    vision, attend, monkeypatch
+):
     stand_in = StandIn()
     monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)  # as transfer_to_npu does
     as_on_the_chip = partial(encoder_attention, backend="ascend310p")
     monkeypatch.setattr("sglang_plugin.encoder.attention.encoder_attention", as_on_the_chip)
     qkv, offsets = random_qkv(1).half(), torch.tensor([0, 5, LENGTH])

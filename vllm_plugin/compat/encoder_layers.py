@@ -1,10 +1,11 @@
-"""Building our encoder attention where a model asks for vLLM's. It fits vLLM 0.23 too."""
+"""Building our encoder attention where a model asks for vLLM's. Also on 0.23 to 0.26."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from vllm_plugin.compat.patch import Patch
+from vllm_plugin.encoder.choice import choose_override
 
 # By name, as in vLLM's registry: importing Whisper's would load its model in every process.
 _STOCK_LAYERS = ("MMEncoderAttention", "WhisperEncoderAttention")
@@ -19,8 +20,6 @@ def _subclass_of_both(override: type, stock: type) -> type:
 
 
 def _substitute_layers(new: Callable[..., Any]) -> Callable[..., Any]:
-    from vllm_plugin.encoder.registration import choose_override
-
     def substitute(cls: type, *args: Any, **kwargs: Any) -> Any:
         if cls.__name__ in _STOCK_LAYERS and (override := choose_override()):
             cls = _subclass_of_both(override, cls)

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 from vllm.model_executor.models.vision import get_multimodal_config, get_vit_attn_backend
+from vllm.platforms import current_platform
 
-from shared_ops.encoder.attention import MAX_HEAD_SIZE, encoder_attention
-from vllm_plugin.encoder.registration import MODE_VARIABLE
+from shared_ops import encoder_attention
+from shared_ops.encoder.attention import MAX_HEAD_SIZE
+from shared_ops.models.encoder import warm_up_encoder
+from vllm_plugin.names import ENCODER_VARIABLE
 
 
 class TwinhullMMEncoderAttention(MMEncoderAttention):
@@ -16,6 +19,8 @@ class TwinhullMMEncoderAttention(MMEncoderAttention):
     backend: str | None = None
 
     def __init__(self, num_heads: int, head_size: int, *args: Any, **kwargs: Any) -> None:
+        if current_platform.is_rocm() or current_platform.is_xpu():
+            raise _unsupported("ROCm or XPU")
         if head_size > MAX_HEAD_SIZE:
             raise _unsupported(f"a head size of {head_size}, which is over {MAX_HEAD_SIZE}")
         if getattr(get_multimodal_config(), "mm_encoder_attn_dtype", None) == "fp8":
@@ -24,6 +29,8 @@ class TwinhullMMEncoderAttention(MMEncoderAttention):
         if get_vit_attn_backend(head_size, torch.get_default_dtype()).name == "FLASHINFER":
             raise _unsupported("--mm-encoder-attn-backend FLASHINFER")
         super().__init__(num_heads, head_size, *args, **kwargs)
+        if current_platform.is_cuda():
+            warm_up_encoder(num_heads, self.num_kv_heads, head_size, torch.get_default_dtype())
 
     def forward_oot(
         self,
@@ -50,7 +57,7 @@ class TwinhullMMEncoderAttention(MMEncoderAttention):
         )
         return out.view(query.shape)
 
-    forward_cuda = forward_xpu = forward_cpu = forward_native = forward_oot
+    forward_cuda = forward_cpu = forward_native = forward_oot
 
 
 class AscendMMEncoderAttention310(TwinhullMMEncoderAttention):
@@ -69,5 +76,5 @@ def _known_on_host(length: torch.Tensor | int | None) -> int | None:
 def _unsupported(what: str) -> ValueError:
     return ValueError(
         f"twinhull's encoder attention does not support {what}. "
-        f"Set {MODE_VARIABLE}=off to use vLLM's own"
+        f"Set {ENCODER_VARIABLE}=off to use vLLM's own"
     )

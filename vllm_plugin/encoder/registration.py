@@ -1,42 +1,11 @@
-"""Where the encoder override applies. It imports nothing that a vendor's plugin patches later."""
+"""Putting the encoder override in place."""
 
-from shared_ops.runtime.settings import read_choice
-from vllm_plugin import discovery
 from vllm_plugin.compat.encoder_layers import SUBSTITUTE_LAYERS
-
-MODE_VARIABLE = "TWINHULL_ENCODER_ATTENTION"
+from vllm_plugin.encoder.choice import reason_to_keep_vllms
 
 
 def register() -> str | None:
-    if _mode() == "off":
-        return f"{MODE_VARIABLE} is off"
-    if not (_wanted_without_a_310p() or _platform_is_ascend()):
-        return f"this platform keeps vLLM's own unless {MODE_VARIABLE}=on"
+    if reason := reason_to_keep_vllms():
+        return reason
     SUBSTITUTE_LAYERS.apply()
     return None
-
-
-def choose_override() -> type | None:
-    """Our layer for this device, or None. Asking initialises an NPU, so only workers may."""
-    from shared_ops.encoder import is_ascend_310p
-    from vllm_plugin.encoder import layers
-
-    if _platform_is_ascend() and is_ascend_310p():
-        return layers.AscendMMEncoderAttention310
-    return layers.TwinhullMMEncoderAttention if _wanted_without_a_310p() else None
-
-
-def _mode() -> str:
-    return read_choice(MODE_VARIABLE, ("auto", "on", "off"), "auto")
-
-
-def _wanted_without_a_310p() -> bool:
-    from vllm.platforms import current_platform
-
-    return _mode() == "on" or discovery.is_ours(current_platform)
-
-
-def _platform_is_ascend() -> bool:
-    from vllm.platforms import current_platform
-
-    return current_platform.device_type == "npu"

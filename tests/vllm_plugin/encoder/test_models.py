@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from testbed import pictures
 from testbed.cases import qwen2_5_vl, smolvlm, whisper
 from testbed.logprobs import assert_matches
 from testbed.vllm_engine import ON_GPU, Engine
@@ -43,10 +44,10 @@ def test_qwen_with_two_images_of_different_size(qwen):
 
 
 def install_a_310p():
-    from vllm_plugin.encoder import registration
+    from vllm_plugin.encoder import choice
 
     sys.modules["torch_npu"] = StandIn()
-    registration._platform_is_ascend = lambda: True
+    choice._platform_is_ascend = lambda: True
 
 
 def count_reads_in_the_tower(llm):
@@ -87,7 +88,7 @@ def test_qwen_on_the_310p_stand_in(qwen):
 
 
 @pytest.mark.gpu
-def test_qwen_on_stock_cuda(qwen):
+def test_on_stock_cuda_no_picture_waits_for_a_compilation(qwen):
     options = QWEN_OPTIONS | {
         "attention_backend": "TRITON_ATTN",  # needs no compiled library
         "mm_encoder_attn_backend": "TRITON_ATTN",
@@ -95,7 +96,12 @@ def test_qwen_on_stock_cuda(qwen):
     }
     env = {"TWINHULL_ENCODER_ATTENTION": "on"}
     with Engine(qwen, env=env, dtype="float16", **options) as engine:
+        compiled = engine.kernels()
+        assert compiled
         (answer,) = engine.generate([QWEN_REQUEST])
+        for pair in pictures.pairs_of_many_sizes():
+            engine.generate([QWEN_REQUEST | {"multi_modal_data": {"image": pair}}], 1)
+        assert engine.kernels() == compiled
         assert set() < encoder_backends(engine) <= {"triton", "hopper"}
     tolerance = rounding_tolerance(qwen, answer, torch.float16)
     assert_matches(answer, qwen2_5_vl.reference(qwen, answer), tolerance)
