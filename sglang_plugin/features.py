@@ -37,18 +37,19 @@ FEATURES = {
     "jet_nemotron": "jet",
 }
 
-_failures: dict[str, str] = {}
+failures: dict[str, str] = {}  # the error of each feature that raised
 
 
 def _feature(name: str) -> Feature:
     return cast(Feature, import_module(f"sglang_plugin.{FEATURES[name]}.registration"))
 
 
-def _failure_of(step: Callable[[], str | None]) -> str | None:
+def _failure_of(step: Callable[[], None]) -> str | None:
     try:
-        return step()
+        step()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
+    return None
 
 
 @cache
@@ -58,7 +59,7 @@ def register_features() -> str | None:
         return reason
     for name in FEATURES:
         if reason := _failure_of(_feature(name).declare):
-            _failures[name] = reason
+            failures[name] = reason
     return None
 
 
@@ -69,9 +70,23 @@ def reason_inactive() -> str | None:
     return register_features()
 
 
+def require_hooks() -> None:
+    """SGLang activates a platform even when the general plugin, which mends it, is not loaded."""
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    if reason := reason_inactive():
+        raise RuntimeError(f"twinhull: cannot honour the twinhull platform: {reason}")
+
+
 def install_feature(name: str) -> str | None:
     """Install the feature in this process. Returns the reason if it did not take."""
-    return _failures.get(name) or _failure_of(_feature(name).install)
+    if name not in failures:
+        try:
+            return _feature(name).install()
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {error}"
+    return failures[name]
 
 
 def _hook_startup() -> None:
@@ -85,7 +100,7 @@ def _hook_startup() -> None:
 def _configure_requested(server_args: Any, resolve_model: Callable[[Any], None]) -> None:
     for name in FEATURES:
         if request := _feature(name).request(server_args):
-            if reason := _failures.get(name):
+            if reason := failures.get(name):
                 raise RuntimeError(f"twinhull: cannot honour {request}: {reason}")
             _feature(name).configure(server_args)
             startup.leave_note(server_args, name)

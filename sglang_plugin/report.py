@@ -4,30 +4,41 @@ import json
 from typing import Any
 
 from sglang_plugin import features
+from sglang_plugin.platforms.choice import Choice, choose_platform
 from sglang_plugin.version import sglang_version, version_refusal
+from shared_ops.runtime.host import STOPPED, Problem, failed_feature, setting_problems
 
 
 def collect() -> dict[str, Any]:
     refusal = version_refusal()
-    platform, reason = _platform(refusal)
+    problems = setting_problems()
+    inactive = STOPPED if problems else refusal
+    platform, reason, device_problems = _platform(refusal)
+    has_platform = platform != "none"
+    registrations = (
+        _registrations() if has_platform and not inactive else {"plugin": inactive or reason}
+    )
+    problems += device_problems
+    problems += [failed_feature(*failure) for failure in features.failures.items()]
     return {
         "engine": "sglang",
         "version": sglang_version(),
         "supported": refusal is None,
         "platform": platform,
         "platform_reason": reason,
-        "registrations": {"plugin": refusal} if refusal else _registrations(),
+        "registrations": registrations,
+        "problems": [problem._asdict() for problem in problems],
     }
 
 
-def _platform(refusal: str | None) -> tuple[str, str]:
+def _platform(refusal: str | None) -> tuple[str, str, tuple[Problem, ...]]:
+    """The active platform's class, why it is that one, and what is wrong with the host."""
+    _, reason, problems = Choice(None, refusal) if refusal else choose_platform()
     try:
         from sglang.srt.platforms import current_platform
-    except (ImportError, RuntimeError) as error:  # an old release; a bad SGLANG_PLATFORM
-        return "none", refusal or str(error)
-    from sglang_plugin.platforms.choice import choose_platform
-
-    return type(current_platform).__name__, refusal or choose_platform().reason
+    except (ImportError, RuntimeError, SystemExit) as error:  # an old release; SGLANG_PLATFORM
+        return "none", refusal or str(error), problems
+    return type(current_platform).__name__, reason, problems
 
 
 def _registrations() -> dict[str, str | None]:

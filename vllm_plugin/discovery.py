@@ -1,15 +1,17 @@
 """What is installed: which vLLM, and whether it already has a device without our platform."""
 
-from importlib.metadata import entry_points, version
+from contextlib import suppress
+from importlib.metadata import version
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from shared_ops.runtime.host import OtherPlatforms, Problem, ask_other_platforms, unused_gpu
 from vllm_plugin import names
 
 SUPPORTED = SpecifierSet(">=0.35,<0.36")
-# What vllm-ascend pins for the 310P. Only the encoder override fits it.
-ENCODER_ONLY = SpecifierSet(">=0.23,<0.24")
+# What vllm-ascend pins for the 310P. Only the encoder override fits them.
+ENCODER_ONLY = SpecifierSet(">=0.23,<0.27")
 
 _asking_other_plugins = False
 
@@ -32,37 +34,40 @@ def is_ours(platform: object) -> bool:
 
 
 def reason_to_stay_off() -> str | None:
-    """Why the CPU platform must not activate, or None where vLLM would have no device."""
+    """Why the CPU platform must not activate, or None where the host has no device for vLLM."""
     if refusal := version_refusal():
         return refusal
+    if device := _device_found():
+        return device
+    return "; ".join(problem.problem for problem in device_problems()) or None
+
+
+def device_problems() -> list[Problem]:
+    """Signs of a device that vLLM has missed. The CPU must not stand in for it unasked."""
+    gpu = None if _device_found() else unused_gpu("vLLM")
+    return _other_platforms().broken + ([gpu] if gpu else [])
+
+
+def _device_found() -> str | None:
     from vllm.platforms import builtin_platform_plugins
 
-    if other := _other_active_plugin():
+    if other := _other_platforms().active:
         return f"the platform plugin {other!r} is active"
     for name, detect in builtin_platform_plugins.items():
-        try:
+        with suppress(Exception):  # vLLM reads a failed probe as "no such device" too
             if detect() is not None:
                 return f"vLLM has its own {name} platform here"
-        except Exception:  # vLLM reads a failed probe as "no such device" too
-            continue
     return None
 
 
-def _other_active_plugin() -> str | None:
+def _other_platforms() -> OtherPlatforms:
     from vllm import envs
 
     global _asking_other_plugins
     if _asking_other_plugins:  # another fallback platform is asking us in turn: let it win
-        return "that is being probed"
+        return OtherPlatforms("that is being probed", [])
     _asking_other_plugins = True
     try:
-        for plugin in entry_points(group="vllm.platform_plugins"):
-            allowed = envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS
-            try:
-                if plugin.name != names.PLUGIN and allowed and plugin.load()() is not None:
-                    return plugin.name
-            except Exception:  # vLLM logs this itself, and goes on without that plugin
-                continue
-        return None
+        return ask_other_platforms("vllm.platform_plugins", envs.VLLM_PLUGINS, "VLLM_PLUGINS")
     finally:
         _asking_other_plugins = False

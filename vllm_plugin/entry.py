@@ -4,6 +4,7 @@ import os
 import pkgutil
 from importlib.util import find_spec
 
+from shared_ops.runtime.host import setting_problems
 from shared_ops.runtime.log import logger
 from vllm_plugin import discovery, names
 
@@ -16,6 +17,7 @@ _ANNOUNCED_VARIABLE = "_TWINHULL_VLLM_ANNOUNCED"
 
 # Each feature that `register` has considered: None if it took, else the reason why not.
 registrations: dict[str, str | None] = {}
+failures: list[str] = []  # the features among them that raised
 
 
 def platform() -> str | None:
@@ -29,9 +31,11 @@ def platform() -> str | None:
 
 
 def register() -> None:
-    """Registers each feature. One that fails is reported, and stops neither the rest nor vLLM."""
+    """Registers each feature. One that fails is reported and left out; a bad setting stops vLLM."""
     if registrations:
         return
+    if problems := setting_problems():
+        raise ValueError(f"twinhull: {'. '.join(map(str, problems))}")
     left_out = _features_left_out()
     version_reason = discovery.version_refusal()
     registrations.update(dict.fromkeys(_FEATURES, version_reason))
@@ -44,7 +48,10 @@ def register() -> None:
             registrations[feature] = pkgutil.resolve_name(target)()
         except Exception as error:
             registrations[feature] = f"{type(error).__name__}: {error}"
+            failures.append(feature)
             notices.append(f"left out {feature}: {registrations[feature]}")
+    if notices:
+        notices[-1] += ". Other models are not affected"
     _announce(notices if left_out else notices + _host_notices())
 
 
@@ -58,6 +65,8 @@ def _features_left_out() -> list[str]:
 def _host_notices() -> list[str]:
     from vllm.platforms import current_platform
 
+    if current_platform.is_unspecified():  # vLLM is about to stop, and will not say why
+        return [f"the CPU platform stays off: {problem}" for problem in discovery.device_problems()]
     if current_platform.is_out_of_tree() and not discovery.is_ours(current_platform):
         return [
             f"another plugin's platform ({type(current_platform).__name__}) is active, so the "
@@ -72,4 +81,4 @@ def _announce(notices: list[str]) -> None:
     """Once for a whole server: its child processes inherit the variable."""
     if notices and not os.environ.get(_ANNOUNCED_VARIABLE):
         os.environ[_ANNOUNCED_VARIABLE] = "1"
-        logger.warning("twinhull: %s. Other models are not affected.", "; ".join(notices))
+        logger.warning("twinhull: %s", "; ".join(notices))

@@ -7,8 +7,8 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
+from sglang_plugin.features import require_hooks
 from sglang_plugin.flags import PLATFORM
-from sglang_plugin.platforms.registration import require_hooks
 
 # Left to itself, SGLang fills nearly all free memory with caches.
 _LAPTOP_DEFAULTS = {

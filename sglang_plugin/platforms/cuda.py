@@ -9,8 +9,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 
 from sglang_plugin.compat.absent_kernels import tolerate_absent_kernels
+from sglang_plugin.features import require_hooks
 from sglang_plugin.flags import PLATFORM
-from sglang_plugin.platforms.registration import require_hooks
 
 
 class TwinhullCudaPlatform(CudaDeviceMixin, SRTPlatform):

@@ -7,8 +7,8 @@ from sglang_plugin.compat import custom_ops, window_pool
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.native_moe import register_experts
 from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
-from sglang_plugin.features import reason_inactive
 from sglang_plugin.flags import PLATFORM
+from shared_ops.runtime.log import warn_once
 
 _NAME = "the twinhull platform"
 
@@ -19,15 +19,6 @@ def active_device() -> str | None:
 
     ours = current_platform.get_dispatch_key_name() == PLATFORM
     return current_platform.device_type if ours else None
-
-
-def require_hooks() -> None:
-    """SGLang activates a platform even when the general plugin, which mends it, is not loaded."""
-    from sglang.srt.plugins import load_plugins
-
-    load_plugins()
-    if reason := reason_inactive():
-        raise RuntimeError(f"twinhull: cannot honour {_NAME}: {reason}")
 
 
 def declare() -> None:
@@ -45,6 +36,7 @@ def configure(server_args: Any) -> None:
         options.disable_graphs(server_args, _NAME, "decode")
         if method := options.model_config(server_args).quantization:
             raise ValueError(f"twinhull: {_NAME} cannot run {method} weights on a CPU")
+        warn_once("SGLang has no device here, so the CPU serves, slowly")
 
 
 def install() -> None:

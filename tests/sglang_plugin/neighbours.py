@@ -1,6 +1,6 @@
 """Other packages that share SGLang with twinhull, written to a folder for PYTHONPATH."""
 
-import os
+from tests.support.hosts import write_files
 
 _PLATFORM = """
 from sglang_plugin.platforms.cpu import TwinhullCpuPlatform
@@ -28,8 +28,7 @@ EntryClass = {name}
 
 
 def on_path(folder):
-    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), *inherited]))}
+    return write_files(folder, {})
 
 
 def write_distribution(folder, name, version, entry_points=""):

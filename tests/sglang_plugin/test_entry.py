@@ -5,19 +5,21 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from testbed.cases.sparse_mla import checkpoint
 from testbed.loopback import child_environment
 from testbed.sglang_server import SglangServer, unused_models
 from tests.sglang_plugin import neighbours
+from tests.support import hosts
 
 LOAD = "from sglang_plugin import entry; print(entry.platform()); entry.register()"
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="its driver works")
 
 
 def python(*arguments, **variables):
-    environment = child_environment(
-        CUDA_VISIBLE_DEVICES="", SGLANG_DISABLED_MODEL_ARCHS=unused_models(), **variables
-    )
+    defaults = {"CUDA_VISIBLE_DEVICES": "", "SGLANG_DISABLED_MODEL_ARCHS": unused_models()}
+    environment = child_environment(**defaults | variables)
     return subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=600
     )
@@ -85,6 +87,40 @@ def test_the_report_says_why_sglangs_own_jet_nemotron_stays():
         "encoder_attention": None,
         "jet_nemotron": "TWINHULL_JET_NEMOTRON is off",
     }
+    assert report["problems"] == []
+
+
+@pytest.mark.slow
+@without_a_gpu
+def test_the_report_names_each_problem_of_a_host(tmp_path):
+    files = hosts.failed_driver() | hosts.broken_platform_plugin("sglang.srt.platforms")
+    variables = {"CUDA_VISIBLE_DEVICES": "0", "TWINHULL_ENCODER_ATTENTION": "1"}
+    run = python("-m", "sglang_plugin.report", **hosts.write_files(tmp_path, files), **variables)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    setting, plugin, gpu = report["problems"]
+    assert "TWINHULL_ENCODER_ATTENTION must be one of" in setting["problem"]
+    assert "'npu' failed: ImportError: libhccl.so is missing" in plugin["problem"]
+    assert "nvidia-smi" in gpu["next_step"]
+    assert report["platform"] == "SRTPlatform"
+
+
+@pytest.mark.slow
+@without_a_gpu
+@pytest.mark.parametrize("platform", ["", "twinhull"])
+def test_the_cpu_does_not_stand_in_for_a_gpu_whose_driver_has_failed(tmp_path, platform):
+    env = hosts.write_files(tmp_path, hosts.failed_driver())
+    env |= {"CUDA_VISIBLE_DEVICES": "0", "SGLANG_PLATFORM": platform}
+    server = SglangServer(checkpoint("deepseek_v32"), env=env)
+    with pytest.raises(RuntimeError, match="has an NVIDIA GPU that SGLang cannot use"), server:
+        pass
+
+
+@pytest.mark.slow
+def test_a_bad_setting_stops_the_server():
+    server = SglangServer(checkpoint("deepseek_v32"), env={"TWINHULL_BACKEND": "fast"})
+    with pytest.raises(RuntimeError, match="twinhull: TWINHULL_BACKEND must be one of"), server:
+        pass
 
 
 @pytest.mark.slow

@@ -99,7 +99,7 @@ def test_sparse_mla_refuses_other_models(resolve):
 
 
 def test_a_failed_hook_stops_only_the_server_that_needs_it(resolve, monkeypatch):
-    monkeypatch.setitem(features._failures, "sparse_mla", "HookError: it moved")
+    monkeypatch.setitem(features.failures, "sparse_mla", "HookError: it moved")
     with pytest.raises(RuntimeError, match=r"cannot honour .*_sparse_mla: HookError: it moved"):
         resolve(checkpoint("deepseek_v32"), *SPARSE)
     assert resolve(jet.TINY).attention_backend == "torch_native"

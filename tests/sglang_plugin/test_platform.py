@@ -16,4 +16,5 @@ def test_sglang_serve_answers_within_a_laptops_memory_and_exits_cleanly():
         assert_matches(answer, reference_logprobs(smollm.reference_model(), answer.sequence))
         assert server.memory_bytes() < 6 << 30
         assert server.usage() == set()
+        assert server.log().count("so the CPU serves") == 1
         assert server.stop()

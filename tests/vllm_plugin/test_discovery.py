@@ -9,9 +9,11 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from testbed.cases import jet_nemotron
 from testbed.logprobs import assert_matches, random_prompts, reference_logprobs
 from testbed.loopback import child_environment
-from testbed.vllm_engine import ON_GPU, Engine
+from testbed.vllm_engine import ON_GPU, Engine, EngineError, serve
+from tests.support import hosts
 from vllm_plugin import discovery
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="vLLM has its own device")]
@@ -29,21 +31,43 @@ VENDOR_PLUGIN = {
 NEXT_RELEASE = {"vllm-0.36.0.dist-info/METADATA": "Name: vllm\nVersion: 0.36.0\n"}
 
 
-def install(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
-    return str(folder)
+def report_with(**variables):
+    command = [sys.executable, "-m", "vllm_plugin.report"]
+    return json.loads(subprocess.check_output(command, env=child_environment(**variables)))
 
 
 def test_the_report_with_the_plugin_imported_before_the_engine():
-    command = [sys.executable, "-m", "vllm_plugin.report"]
-    report = json.loads(subprocess.check_output(command, env=child_environment()))
+    report = report_with()
     assert report["supported"]
     assert report["platform"] == "TwinhullPlatform"
     assert report["registrations"] == dict.fromkeys(
         ("sparse_mla", "jet_nemotron", "encoder_attention")
     )
+    assert report["problems"] == []
+
+
+def test_the_report_names_each_problem_of_a_host(tmp_path):
+    files = hosts.failed_driver() | hosts.broken_platform_plugin("vllm.platform_plugins")
+    path = hosts.write_files(tmp_path, files)
+    report = report_with(**path, CUDA_VISIBLE_DEVICES="0", TWINHULL_ENCODER_ATTENTION="1")
+    setting, plugin, gpu = report["problems"]
+    assert "TWINHULL_ENCODER_ATTENTION must be one of" in setting["problem"]
+    assert "'npu' failed: ImportError: libhccl.so is missing" in plugin["problem"]
+    assert "nvidia-smi" in gpu["next_step"]
+    assert report["platform"] == "UnspecifiedPlatform"
+
+
+def test_the_cpu_does_not_stand_in_for_a_gpu_whose_driver_has_failed(tmp_path):
+    env = hosts.write_files(tmp_path, hosts.failed_driver()) | {"CUDA_VISIBLE_DEVICES": "0"}
+    message = "(?s)has an NVIDIA GPU that vLLM cannot use.*Failed to infer device type"
+    with pytest.raises(RuntimeError, match=message), serve(jet_nemotron.TINY, env=env):
+        pass
+
+
+def test_a_bad_setting_stops_the_engine():
+    engine = Engine(jet_nemotron.TINY, env={"TWINHULL_BACKEND": "fast"})
+    with pytest.raises(EngineError, match="TWINHULL_BACKEND must be one of"), engine:
+        pass
 
 
 def test_the_entry_points_import_nothing_heavy():
@@ -94,10 +118,12 @@ def test_one_message_and_other_models_are_served(tmp_path, files, message):
     config = LlamaConfig(vocab_size=64, num_hidden_layers=1, initializer_range=0.2, **sizes)
     model = LlamaForCausalLM(config).to(torch.float32).eval()
     model.save_pretrained(tmp_path / "model")
-    setup = partial(prepend_to_path, install(tmp_path, files)) if files else remove_triton
+    hosts.write_files(tmp_path, files or {})
+    setup = partial(prepend_to_path, str(tmp_path)) if files else remove_triton
     with Engine(tmp_path / "model", setup=setup, fresh=True, skip_tokenizer_init=True) as engine:
         (answer,) = engine.generate(random_prompts([20], 64))
         notices = [line for line in engine.log().splitlines() if "twinhull: " in line]
-    assert len(notices) == 1, notices
+    assert len(notices) == 2, notices
     assert message in notices[0]
+    assert "so the CPU serves" in notices[1]
     assert_matches(answer, reference_logprobs(model, answer.sequence))

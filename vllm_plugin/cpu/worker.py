@@ -13,6 +13,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from shared_ops.runtime.log import warn_once
 from vllm_plugin.compat import cpu_moe, cpu_runner
 from vllm_plugin.cpu.moe import ReferenceMoEMethod
 
@@ -23,6 +24,8 @@ CustomOp.register_oot(ReferenceMoEMethod, name="UnquantizedFusedMoEMethod")
 
 class TwinhullWorker(Worker):
     def init_device(self) -> None:
+        if self.rank == 0:
+            warn_once("vLLM has no device here, so the CPU serves, slowly")
         for patch in (*cpu_runner.PATCHES, *cpu_moe.PATCHES):
             patch.apply()
         self.device = torch.device("cpu")

@@ -24,7 +24,7 @@ from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.attention import offsets
 from tests.support.npu_stand_in import StandIn
 from tests.vllm_plugin.encoder import vendor
-from vllm_plugin import entry
+from vllm_plugin import discovery, entry
 
 
 def check_layer(layer, computed_in):
@@ -41,7 +41,11 @@ def check_layer(layer, computed_in):
         assert_attends(out.view(10, 4, 32), *qkv, lengths, scale=0.3, computed_in=computed_in)
 
 
-def play(mode="auto", vendor_first=False, soc_version=202, device_type="npu", d=32, **flags):
+def play(
+    mode="auto", vendor_first=False, soc_version=202, device_type="npu", d=32, version=None, **flags
+):
+    if version:
+        discovery.vllm_version = lambda: version
     os.environ["TWINHULL_ENCODER_ATTENTION"] = mode
     type(current_platform).device_type = device_type
     npu = sys.modules["torch_npu"] = StandIn(soc_version=soc_version)

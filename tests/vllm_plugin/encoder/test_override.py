@@ -83,10 +83,18 @@ def test_the_setting_and_the_device_decide(play, scenario, layers):
     assert result["chip_calls"] == 0
 
 
-def test_a_mistyped_setting_is_reported(play):
-    result = play(mode="yes")
-    assert result["layers"] == UNTOUCHED
-    assert "TWINHULL_ENCODER_ATTENTION must be one of auto, on, off" in result["log"]
+@pytest.mark.parametrize(
+    ("version", "layers"),
+    [("0.24.0", OURS_ON_A_310P), ("0.26.1", OURS_ON_A_310P), ("0.27.0", UNTOUCHED)],
+)
+def test_the_releases_that_vllm_ascend_follows_get_the_override(play, version, layers):
+    """The layer of 0.24 to 0.26 is 0.23's, so that one plays their part."""
+    result = play(version=version)
+    assert result.get("layers") == layers, result.get("error")
+
+
+def test_a_mistyped_setting_stops_vllm(play):
+    assert "TWINHULL_ENCODER_ATTENTION must be one of auto, on, off" in play(mode="yes")["error"]
 
 
 @pytest.mark.parametrize(
