@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from shared_ops.runtime.dispatch import Operator, all_operators
+from shared_ops.runtime.host import setting_problems
 from twinhull.engines import engine_reports
+from twinhull.problems import problems_of
 from twinhull.self_check import run_checks
 from twinhull.tables import print_table
 
@@ -27,6 +29,8 @@ def collect(args: Namespace) -> dict[str, Any]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(accelerator.type, 0) if accelerator else torch.device("cpu")
     dtype = torch.float16 if device.type == "npu" else torch.bfloat16
+    can_run = not setting_problems()  # with a bad setting, an operator raises
+    operators = all_operators() if can_run else []
     report = {
         "system": f"Python {platform.python_version()} on {platform.platform()}",
         "versions": {package: _version(package) for package in _PACKAGES},
@@ -39,10 +43,10 @@ def collect(args: Namespace) -> dict[str, Any]:
         "engines": engines,
         "device": str(device),
         "dtype": str(dtype).removeprefix("torch."),
-        "operators": [_backends(operator, device, dtype) for operator in all_operators()],
-        "self_check": run_checks(device, dtype),
+        "operators": [_backends(operator, device, dtype) for operator in operators],
+        "self_check": run_checks(device, dtype) if can_run else [],
     }
-    return report | {"problems": list(_problems(report))}
+    return report | {"problems": [problem._asdict() for problem in problems_of(report)]}
 
 
 def show(report: dict[str, Any]) -> None:
@@ -53,6 +57,17 @@ def show(report: dict[str, Any]) -> None:
         print_table(engine["engine"], ("Item", "Status"), _engine_rows(engine))
     if not report["engines"]:
         print("Neither vLLM nor SGLang is installed in this environment.\n")
+    if report["self_check"]:
+        _show_operators(report)
+    if not any(check["checked"] or not check["passed"] for check in report["self_check"]):
+        print("Nothing was checked: none of twinhull's kernels runs here with these settings.")
+    for problem in report["problems"]:
+        print("Problem: {problem}\n  Next step: {next_step}".format(**problem))
+    if not report["problems"]:
+        print("No problems found.")
+
+
+def _show_operators(report: dict[str, Any]) -> None:
     where = f"on {report['device']} in {report['dtype']}"
     print_table(
         f"Operators {where}",
@@ -65,12 +80,14 @@ def show(report: dict[str, Any]) -> None:
     print_table(
         f"Self-check {where}, against the reference on the CPU in float32",
         ("Check", "Result", "Detail"),
-        [
-            (check["name"], "ok" if check["passed"] else "FAILED", check["detail"])
-            for check in report["self_check"]
-        ],
+        [(check["name"], _verdict(check), check["detail"]) for check in report["self_check"]],
     )
-    print("\n".join(f"Problem: {text}" for text in report["problems"]) or "No problems found.")
+
+
+def _verdict(check: dict[str, Any]) -> str:
+    if not check["passed"]:
+        return "FAILED"
+    return "ok" if check["checked"] else "not checked"
 
 
 def _version(package: str) -> str | None:
@@ -95,12 +112,15 @@ def _device_names(kind: str) -> dict[str, str]:
 
 def _backends(operator: Operator, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     chosen = operator.choose(None, device, dtype).name
-    others = {
-        name: refusal
-        or ("slower" if operator.backends[name].automatic(device) else "runs here only when named")
-        for name, refusal in operator.support(device, dtype).items()
-        if name != chosen
-    }
+    support = operator.support(device, dtype)
+    faster = list(support)[: list(support).index(chosen)]
+
+    def why_not(name: str) -> str:
+        if not operator.backends[name].automatic(device):
+            return "runs here only when named"
+        return "TWINHULL_BACKEND rules it out" if name in faster else "slower"
+
+    others = {name: support[name] or why_not(name) for name in support if name != chosen}
     return {"name": operator.name, "backend": chosen, "others": others}
 
 
@@ -113,15 +133,3 @@ def _engine_rows(engine: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "platform", f"{engine['platform']} ({engine['platform_reason']})"
     for feature, reason in engine["registrations"].items():
         yield feature, "registered" if reason is None else f"not registered: {reason}"
-
-
-def _problems(report: dict[str, Any]) -> Iterator[str]:
-    for engine in report["engines"]:
-        name = engine["engine"]
-        if "error" in engine:
-            yield f"{name} could not be loaded: {engine['error']}"
-        elif None not in (reasons := list(engine["registrations"].values())):
-            yield f"{name} runs without twinhull: {reasons[0]}"
-    for check in report["self_check"]:
-        if not check["passed"]:
-            yield f"the self-check of {check['name']} failed: {check['detail']}"

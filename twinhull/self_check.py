@@ -3,15 +3,18 @@
 The CPU's run is in float32, on the reference backend.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import shared_ops as ops
-from shared_ops.jet import JetWeights, SequenceBatch, jet_core
-from shared_ops.jet.layout import projection_layout
+from shared_ops.jet import JetWeights, SequenceBatch, jet_core, projection_layout
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, note_usage, read_usage
 
 _TOLERANCE = 2e-2  # in relative norm; right answers in bfloat16 come within about a quarter of it
 _PAGE, _KEYS, _TOPK = 64, 512, 128
@@ -106,11 +109,25 @@ def run_checks(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]
 
 
 def _run(check: _Check, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """`passed` is false on any fault, and `checked` only true if a kernel was compared."""
     try:
-        expected = check(_Inputs(torch.device("cpu"), torch.float32))
-        actual = check(_Inputs(device, dtype)).cpu().float()
+        expected, _ = _observed(check, _Inputs(torch.device("cpu"), torch.float32))
+        actual, backends = _observed(check, _Inputs(device, dtype))
         error = ((actual - expected).norm() / expected.norm()).item()
     except Exception as failure:  # a report of the failure is what the user came for
-        return {"passed": False, "detail": f"{type(failure).__name__}: {str(failure)[-500:]}"}
+        detail = f"{type(failure).__name__}: {str(failure)[-500:]}"
+        return {"passed": False, "checked": False, "detail": detail}
+    passed, kernels = error < _TOLERANCE, sorted(backends - {"reference"})
     detail = f"relative error {error:.1e}, limit {_TOLERANCE:.0e}"
-    return {"passed": error < _TOLERANCE, "detail": detail}
+    if kernels:
+        detail += f", on {' and '.join(kernels)}"
+    elif passed:
+        detail = "the reference ran on both sides"
+    return {"passed": passed, "checked": bool(kernels), "detail": detail}
+
+
+def _observed(check: _Check, inputs: _Inputs) -> tuple[torch.Tensor, set[str]]:
+    """The result, and the backends that ran. A server's own usage folder is left as it is."""
+    with TemporaryDirectory() as folder, patch.dict(os.environ, {USAGE_DIR_VARIABLE: folder}):
+        note_usage.cache_clear()
+        return check(inputs).cpu().float(), {backend for _, backend in read_usage(folder)}
