@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import re
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
 from twinhull import __version__
 
 _BAD_INPUT = 2
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b", re.IGNORECASE | re.ASCII)
+_MOST = 10**18
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,22 +18,29 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_BAD_INPUT, f"twinhull: error: {' '.join(message.split())}\n")
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch(r"\d{1,18}", text, re.ASCII) or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1; got {text!r}")
-    return int(text)
+def _within(parse: Callable[[str], int], least: int, wanted: str) -> Callable[[str], int]:
+    def argument(text: str) -> int:
+        with suppress(ValueError, OverflowError):
+            if least <= (value := int(parse(text))) < _MOST:
+                return value
+        raise argparse.ArgumentTypeError(f"expected {wanted}; got {text!r}")
+
+    return argument
 
 
-def _size(text: str) -> int:
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise argparse.ArgumentTypeError(f"expected a size such as 80GiB or 500MB; got {text!r}")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+def _bytes(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    return TypeAdapter(ByteSize).validate_python(text)
+
+
+_count = _within(int, 1, "a whole number from 1")
+# The floor catches a size whose unit was left out, or cut off by a decimal comma.
+_size = _within(_bytes, 10**6, "a size of 1MB or more, such as 80GiB or 1.5GB")
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="twinhull", description="Check an installation, or size a hybrid model.")
+    parser = _Parser(prog="twinhull", description="Check an installation, or size a model.")
     parser.add_argument("--version", action="version", version=f"twinhull {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,state}")
 
@@ -43,39 +49,54 @@ def _parser() -> _Parser:
         added.add_argument("--json", action="store_true", help="print JSON instead of tables")
         return added
 
+    def sizing_command(name: str, summary: str) -> Callable[..., argparse.Action]:
+        add = command(name, summary).add_argument
+        add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
+        add(
+            "--engine",
+            type=str.lower,
+            choices=("vllm", "sglang"),
+            default="vllm",
+            help="the engine that serves it (default: vllm)",
+        )
+        return add
+
     command("doctor", "show what is installed and would run, and check it on this device")
-    add = command("state", "show one request's cache bytes, and how many requests fit").add_argument
-    add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
+
+    add = sizing_command("state", "show one request's cache bytes, and how many requests fit")
     add("--tp", type=_count, default=1, metavar="N", help="tensor-parallel ranks (default: 1)")
     add("--pp", type=_count, default=1, metavar="N", help="pipeline stages (default: 1)")
     add("--context", type=_count, metavar="N", help="tokens a request (default: the model's limit)")
     add(
         "--memory",
         type=_size,
-        default="80GiB",
         metavar="SIZE",
-        help="memory left for caches on each device, after the weights (default: 80GiB)",
+        help="count the requests that fit in this much cache a device, after the weights",
     )
     add(
         "--dtype",
         choices=("bfloat16", "float16", "float32"),
-        help="the dtype it is served in (default: float16 if the config says so, else bfloat16)",
+        help="the dtype it is served in (default: the one that the engine would pick)",
     )
     add(
-        "--engine",
-        choices=("vllm", "sglang"),
-        default="vllm",
-        help="whose way to split layers unevenly among stages (default: vllm)",
+        "--kv-cache-dtype",
+        default="auto",
+        metavar="DTYPE",
+        help="as the engine spells it, such as fp8_e4m3 (default: auto)",
     )
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 if all is well, and 1 if `doctor` found a problem. Bad input exits with 2."""
+    """0 if all is well, and 1 if the report lists a problem. Bad input exits with 2."""
     parser = _parser()
     args = parser.parse_args(argv)
     try:
+        if "model" in args:  # before the command's slow imports, so that a bad file fails at once
+            args.file = import_module("twinhull.config_file").read_config(args.model)
         command = import_module(f"twinhull.{args.command}")
+    except ValueError as error:
+        parser.error(str(error))
     except (ImportError, OSError, RuntimeError) as error:  # torch_npu without CANN, for one
         parser.error(f"a package that twinhull needs cannot be imported: {error}")
     try:

@@ -1,86 +1,82 @@
-"""Reading a hybrid model's config.json as people save it. No code of the model's is ever run."""
+"""A config file as transformers would load it. No code of the model's is ever run."""
 
 import dataclasses
-import json
-import re
-from pathlib import Path
+import os
 from types import SimpleNamespace
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from pydantic import ConfigDict, ValidationError, create_model
 from transformers import CONFIG_MAPPING
 
-from shared_ops.hybrid import HYBRID_FAMILIES, JetNemotronConfig
+from shared_ops import JetNemotronConfig
+from shared_ops.hybrid import HYBRID_FAMILIES
+from twinhull.config_file import ConfigFile
 
-_MAX_BYTES = 10_000_000
-_MAX_LAYERS = 10_000  # config classes build a list of them
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
-_WORDS = {"true": True, "false": False}
 # Read by no sizing, and able to make transformers look for other packages or files.
-_IGNORED = ("auto_map", "quantization_config", "transformers_version")
+_IGNORED = ("auto_map", "transformers_version", "torch_dtype")
+_PAST_THE_LIMIT = {
+    "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
+}
 
 
-def load_config(model: str) -> SimpleNamespace:
-    """The language model's config as `text_config`, beside its wrapper's `mamba_ssm_dtype`."""
-    path = _locate(model)
-    outer = _parse(path)
-    inner = outer.get("text_config")
-    fields = {"model_type": outer.get("model_type")} | inner if isinstance(inner, dict) else outer
-    stated = (part.get(name) for part in (fields, outer) for name in ("dtype", "torch_dtype"))
-    fields = {name: value for name, value in fields.items() if name != "torch_dtype"}
-    fields["dtype"] = "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"
+def build_config(file: ConfigFile) -> SimpleNamespace:
+    """The language model's config as `text_config`, beside what its wrapper says of dtypes."""
+    parts = (file.fields, file.wrapper)
+    stated = (part.get(name) for part in parts for name in ("dtype", "torch_dtype"))
+    dtype = next((name for name in stated if name), None)
+    fields = file.fields | {
+        "model_type": _family(file),
+        "dtype": dtype if dtype in ("bfloat16", "float16") else None,
+    }
     try:
         config = _build(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{fault['loc'][0]}: {fault['msg']}; got {fault['input']!r:.80}"
+        raise ValueError(f"{file.path}: {cause}") from error
     except Exception as error:  # config classes raise all kinds, their own included
-        raise ValueError(f"{path}: {error}") from error
-    return SimpleNamespace(text_config=config, mamba_ssm_dtype=outer.get("mamba_ssm_dtype"))
+        raise ValueError(f"{file.path}: {error}") from error
+    return SimpleNamespace(
+        text_config=config,
+        dtype=None,
+        mamba_ssm_dtype=file.wrapper.get("mamba_ssm_dtype"),
+        quantization_config=file.wrapper.get("quantization_config"),
+    )
 
 
-def _locate(model: str) -> Path:
-    try:
-        path = Path(model).expanduser()
-        if path.is_dir():
-            return path / "config.json"
-        if path.exists():
-            return path
-    except (OSError, RuntimeError) as error:
-        raise ValueError(f"cannot read {model}: {error}") from error
-    if not _HUB_NAME.fullmatch(model) or path.suffix == ".json":
-        raise ValueError(f"{model} is not a file, a folder or a hub name such as owner/model")
-    try:
-        return Path(hf_hub_download(model, "config.json"))
-    except Exception as error:  # the hub's errors, and its HTTP client's
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+def context_limit(config: Any) -> int:
+    """The most tokens that the engines accept in a request."""
+    field = "model_max_length"  # which Kimi-Linear states, and the engines prefer
+    if getattr(config, field, None) is None:
+        field = "max_position_embeddings"
+    limit, rope = getattr(config, field, None), getattr(config, "rope_parameters", None) or {}
+    if type(limit) is not int or not 0 < limit < 2**31:
+        raise ValueError(f"{field} must be a whole number from 1 to {2**31 - 1:,}; got {limit!r}")
+    # With YaRN and the other kinds of scaling, the field already holds the stretched length.
+    factor = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "dynamic") else 1
+    if not isinstance(factor, int | float) or not 1 <= factor < 2**20:
+        raise ValueError(f"the rope's factor must be a number from 1; got {factor!r}")
+    return int(limit * factor)
+
+
+def check_context(config: Any, context: int, engine: str) -> None:
+    """Refuses a context that the engine would, given the same environment."""
+    limit, variable = context_limit(config), _PAST_THE_LIMIT[engine]
+    if context > limit and os.environ.get(variable, "").strip().lower() not in ("1", "true"):
         raise ValueError(
-            f"{model} is no folder here, and the hub gave no config: {cause}"
-        ) from error
+            f"--context {context} is past the model's limit of {limit:,} tokens, "
+            f"which {engine} keeps to unless {variable}=1 is set"
+        )
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > _MAX_BYTES:
-        raise ValueError(f"{path} is over 10 MB, too large for a config.json")
-    try:
-        parsed = json.loads(data, object_hook=_special_float)  # given bytes, it reads any BOM
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return parsed
-
-
-def _special_float(fields: dict[str, Any]) -> Any:
-    """transformers saves infinity as {"__float__": "Infinity"}."""
-    return float(str(fields["__float__"])) if set(fields) == {"__float__"} else fields
+def _family(file: ConfigFile) -> Any:
+    family = file.fields.get("model_type") or file.wrapper.get("model_type")
+    return f"{family}_text" if f"{family}_text" in HYBRID_FAMILIES else family
 
 
 def _build(fields: dict[str, Any]) -> Any:
-    family = fields.get("model_type")
+    family = fields["model_type"]
     if family not in HYBRID_FAMILIES:
         raise ValueError(f"model_type must be one of {', '.join(HYBRID_FAMILIES)}; got {family!r}")
     if family == JetNemotronConfig.model_type:
@@ -89,27 +85,21 @@ def _build(fields: dict[str, Any]) -> Any:
         config_class = CONFIG_MAPPING[family]
     else:
         raise ValueError(f"model_type {family} needs a newer transformers")
-    types = {field.name: str(field.type) for field in dataclasses.fields(config_class)}
-    typed = {
-        name: _retyped(value, as_float="float" in types.get(name, ""))
-        for name, value in fields.items()
-        if name not in _IGNORED and not name.startswith("_")
+    if fields.get("per_layer_config"):
+        raise ValueError(
+            "per_layer_config gives layers their own sizes, which twinhull cannot size"
+        )
+    # Config classes are strict: 1 is no float to them, and "true" no boolean.
+    types: dict[str, Any] = {
+        field.name: (field.type, None)
+        for field in dataclasses.fields(config_class)
+        if "float" in str(field.type) or "bool" in str(field.type)
     }
-    layers = typed.get("num_hidden_layers")
-    if isinstance(layers, int) and layers > _MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers must be at most {_MAX_LAYERS}; got {layers}")
-    return config_class(**typed)
-
-
-def _retyped(value: Any, as_float: bool) -> Any:
-    """Quoted numbers and booleans unquoted, and whole numbers in the type that the field takes."""
-    if isinstance(value, dict):
-        return {name: _retyped(item, as_float=False) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_retyped(item, as_float) for item in value]
-    if isinstance(value, str):
-        text = value.strip().lower()
-        value = float(text) if _NUMBER.fullmatch(text) else _WORDS.get(text, value)
-    if type(value) is int and as_float:
-        return float(value)
-    return int(value) if type(value) is float and not as_float and value.is_integer() else value
+    schema = create_model(family, __config__=ConfigDict(extra="allow"), **types)
+    return config_class(
+        **{
+            name: value
+            for name, value in schema.model_validate(fields)
+            if name in fields and name not in _IGNORED and not name.startswith("_")
+        }
+    )

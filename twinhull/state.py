@@ -6,17 +6,19 @@ from typing import Any
 import torch
 
 from shared_ops.hybrid import RequestMemory, request_memory
-from twinhull.model_config import load_config
+from twinhull.model_config import build_config, check_context, context_limit
 from twinhull.tables import print_table, readable_bytes
 
 
 def collect(args: Namespace) -> dict[str, Any]:
-    config = load_config(args.model)
-    context = args.context or _context_limit(config.text_config)
+    config = build_config(args.file)
+    context = args.context or context_limit(config.text_config)
+    check_context(config.text_config, context, args.engine)
     options = {
         "tp_size": args.tp,
         "pp_size": args.pp,
         "dtype": args.dtype and getattr(torch, args.dtype),
+        "kv_cache_dtype": args.kv_cache_dtype,
         "engine": args.engine,
     }
     try:
@@ -27,6 +29,7 @@ def collect(args: Namespace) -> dict[str, Any]:
         raise ValueError(f"{args.model} has no layer that keeps a cache")
     return {
         "model_type": config.text_config.model_type,
+        "engine": args.engine,
         "context": context,
         "tp": args.tp,
         "pp": args.pp,
@@ -37,7 +40,7 @@ def collect(args: Namespace) -> dict[str, Any]:
         },
         "stages": [_describe(stage) for stage in stages],
         "memory_bytes": args.memory,
-        "requests_that_fit": args.memory // fullest,
+        "requests_that_fit": args.memory and args.memory // fullest,
     }
 
 
@@ -46,7 +49,7 @@ def show(report: dict[str, Any]) -> None:
         return f"{count:,} ({readable_bytes(count)})"
 
     print_table(
-        "{model_type}: bytes for one request of {context:,} tokens, on each device "
+        "{model_type} in {engine}: bytes for one request of {context:,} tokens, on each device "
         "(tp {tp}, pp {pp})".format(**report),
         ("Layers", "With state", "With KV", "State", "KV", "Total"),
         [
@@ -62,15 +65,11 @@ def show(report: dict[str, Any]) -> None:
     print(
         "Convolution state {conv}, temporal state {temporal}, KV {kv}.".format(**report["dtypes"])
     )
+    if report["memory_bytes"] is None:
+        print("To count the requests that fit, pass --memory: what is left after the weights.")
+        return
     memory = readable_bytes(report["memory_bytes"])
     print(f"Requests that fit in {memory} of cache a device: {report['requests_that_fit']:,}")
-
-
-def _context_limit(config: Any) -> int:
-    for field in ("model_max_length", "max_position_embeddings"):  # Kimi-Linear states the first
-        if type(limit := getattr(config, field, None)) is int and limit > 0:
-            return limit
-    raise ValueError("the config states no max_position_embeddings: pass --context")
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -9,6 +9,8 @@ from shared_ops.hybrid.shapes import KimiLinearStateShape, Mamba2StateShape
 from shared_ops.hybrid.sharding import shard, shard_or_replicate
 from shared_ops.runtime.checks import check_choice, check_int
 
+_LARGEST_SIZE = 2**20  # of a width or a head count; released models stay below 2**15
+
 
 @dataclass(frozen=True, kw_only=True)
 class CacheLayout:
@@ -25,6 +27,8 @@ def _size(config: Any, field: str) -> int:
     if value is None:
         raise ValueError(f"the config has no {field}")
     check_int(field, value, 1)
+    if value > _LARGEST_SIZE:
+        raise ValueError(f"{field} must be at most {_LARGEST_SIZE:,}; got {value:,}")
     return value
 
 
@@ -36,9 +40,11 @@ def _heads(config: Any, field: str, tp_size: int, divide: Callable[..., int] = s
 
 def _kv_width(config: Any, tp_size: int) -> int:
     heads = _heads(config, "num_attention_heads", tp_size)
-    kv_heads = shard_or_replicate("num_key_value_heads", config.num_key_value_heads, tp_size)
+    field = "num_key_value_heads"
+    kv_heads = shard_or_replicate(field, _size(config, field), tp_size)
     if getattr(config, "head_dim", None) is None:
-        return 2 * kv_heads * (_size(config, "hidden_size") // heads)
+        check_int("hidden_size", _size(config, "hidden_size"), heads)
+        return 2 * kv_heads * (config.hidden_size // heads)
     return 2 * kv_heads * _size(config, "head_dim")
 
 
@@ -117,7 +123,7 @@ def _qwen3_next(config: Any, tp_size: int) -> CacheLayout:
     shape = Mamba2StateShape.create(
         tp_world_size=tp_size,
         intermediate_size=heads * head_dim,
-        n_groups=_heads(config, "linear_num_key_heads", tp_size, shard_or_replicate),
+        n_groups=_heads(config, "linear_num_key_heads", tp_size),
         num_heads=heads,
         head_dim=head_dim,
         state_size=_size(config, "linear_key_head_dim"),
@@ -159,6 +165,8 @@ _LAYOUTS = {
     "nemotron_h": _nemotron_h,
     "falcon_h1": _falcon_h1,
     "qwen3_next": _qwen3_next,
+    "qwen3_5_text": _qwen3_next,
+    "qwen3_5_moe_text": _qwen3_next,
     "lfm2": _lfm2,
     "kimi_linear": _kimi_linear,
 }

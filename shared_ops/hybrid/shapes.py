@@ -6,6 +6,7 @@ from typing import Generic, Self, TypeVar
 
 from shared_ops.hybrid.dtypes import Mamba2StateDType, mamba2_state_dtype
 from shared_ops.hybrid.sharding import shard, shard_or_replicate
+from shared_ops.runtime.arithmetic import cdiv
 from shared_ops.runtime.checks import check_int
 
 
@@ -100,7 +101,7 @@ class KimiLinearStateShape:
             head_k_dim=head_k_dim,
             conv_kernel=conv_kernel_size,
             num_spec=num_spec,
-            num_k_heads_per_tp=-(-num_k_heads // tp_world_size),
+            num_k_heads_per_tp=cdiv(num_k_heads, tp_world_size),
         )
 
 

@@ -7,73 +7,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shared_ops.hybrid import hybrid_cache_params, request_memory
+from testbed.cases.hybrid import FAMILIES, tiny_config
 
-COMMON = {
-    "vocab_size": 32,
-    "hidden_size": 48,
-    "intermediate_size": 16,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-MIXED = {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-}
-EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 8}
-# No two sizes within a family are equal, so that reading the wrong field shows.
-FAMILIES = {
-    "nemotron_h": {
-        "hybrid_override_pattern": "M*-M",
-        "head_dim": 10,
-        "mamba_num_heads": 6,
-        "mamba_head_dim": 14,
-        "n_groups": 2,
-        "ssm_state_size": 9,
-        "conv_kernel": 5,
-        "chunk_size": 8,
-    },
-    "falcon_h1": {
-        "num_hidden_layers": 2,
-        "mamba_d_ssm": 84,
-        "mamba_n_heads": 6,
-        "mamba_n_groups": 2,
-        "mamba_d_state": 9,
-        "mamba_d_conv": 5,
-        "mamba_chunk_size": 8,
-    },
-    "qwen3_next": MIXED
-    | EXPERTS
-    | {
-        "head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 6,
-        "linear_key_head_dim": 10,
-        "linear_value_head_dim": 14,
-        "linear_conv_kernel_dim": 5,
-        "num_experts": 2,
-    },
-    "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 5},
-    "kimi_linear": MIXED
-    | EXPERTS
-    | {
-        "num_key_value_heads": 4,
-        "linear_num_heads": 6,
-        "linear_head_dim": 14,
-        "linear_conv_kernel_dim": 5,
-        "kv_lora_rank": 20,
-        "qk_rope_head_dim": 8,
-        "num_local_experts": 2,
-    },
-}
 TOKENS = 7
 each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
 
 
 def held(layer, kind):
