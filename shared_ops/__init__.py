@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shared_ops.encoder import *  # noqa: F403
+    from shared_ops.formats.index_page import index_cache_views as index_cache_views
     from shared_ops.hybrid import *  # noqa: F403
-    from shared_ops.indexer import *  # noqa: F403
+    from shared_ops.indexer.ops import *  # noqa: F403
     from shared_ops.jet import *  # noqa: F403
-    from shared_ops.sparse_mla import *  # noqa: F403
+    from shared_ops.sparse_mla.ops import *  # noqa: F403
 
 _EXPORTS = {
-    "sparse_mla": (
+    "sparse_mla.ops": (
         "positions_to_slots",
         "sparse_mla_attention",
         "triton_bf16_mla_sparse_interface",
         "write_mla_cache",
     ),
-    "indexer": (
-        "index_cache_views",
+    "formats.index_page": ("index_cache_views",),
+    "indexer.ops": (
         "indexer_scores",
         "indexer_topk",
         "quantize_e4m3",

@@ -64,7 +64,7 @@ def _operator(name: str, refusal: Refusal, *faster: Backend) -> Operator:
     return Operator(
         name,
         *faster,
-        triton_backend(f"shared_ops.indexer.launch:{name}", refusal=refusal),
+        triton_backend(f"shared_ops.indexer.portable:{name}", refusal=refusal),
         reference_backend(f"shared_ops.indexer.reference:{name}"),
     )
 

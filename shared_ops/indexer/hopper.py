@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from shared_ops.indexer import launch, tuning
+from shared_ops.indexer import portable, tuning
 from shared_ops.indexer.kernels.hopper_scores import hopper_scores_kernel
 from shared_ops.runtime.devices import Gpu
 from shared_ops.runtime.launch import Launcher
@@ -14,5 +14,5 @@ def _scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
     return Launcher(hopper_scores_kernel, **shapes, **tuning.HOPPER_SCORES)
 
 
-indexer_scores = partial(launch.indexer_scores, scorer=_scorer)
-indexer_topk = partial(launch.indexer_topk, scorer=_scorer)
+indexer_scores = partial(portable.indexer_scores, scorer=_scorer)
+indexer_topk = partial(portable.indexer_topk, scorer=_scorer)

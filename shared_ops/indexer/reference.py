@@ -1,66 +1,79 @@
 """The indexer in plain PyTorch. It reads the batch's lengths on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
-from shared_ops.indexer.layout import E4M3, SMALLEST_PEAK, PagedKeys, index_cache_views
+from shared_ops.formats.index_page import E4M3, SMALLEST_PEAK, index_cache_views
+from shared_ops.indexer.call import PagedKeys
 
-_TILE_ELEMENTS = 1 << 22
-_KEYS_PER_TILE = 4096
+_TILE_ELEMENTS = 1 << 22  # in the largest intermediate tensor
+_KEYS_PER_TILE = 4096  # of one product
+_KEYS_PER_SORT = 1 << 20
 _UNSEEN = float("-inf")
 
 
 def quantize_e4m3(
     x: torch.Tensor, weights: torch.Tensor | None, values: torch.Tensor, scales: torch.Tensor
 ) -> None:
-    rounded, row_scales = _round_rows(x)
-    values.copy_(rounded)
-    scales.copy_(row_scales if weights is None else row_scales * weights)
+    for tokens in _slices(len(x), _TILE_ELEMENTS // x[0].numel()):
+        values[tokens], row_scales = _round_rows(x[tokens])
+        scales[tokens] = row_scales if weights is None else row_scales * weights[tokens]
 
 
 def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
     pages, page_size, _ = cache.shape
-    slots = slots.long()
-    kept = (slots >= 0) & (slots < pages * page_size)
-    where = (slots[kept] // page_size, slots[kept] % page_size)
-    rounded, row_scales = _round_rows(k[kept])
     values, scales = index_cache_views(cache)
-    values.view(torch.uint8)[where] = rounded.view(torch.uint8)
-    scales[where] = row_scales
+    slots = slots.long()
+    kept = ((slots >= 0) & (slots < pages * page_size)).nonzero()[:, 0]
+    for some in _slices(len(kept), _TILE_ELEMENTS // k.shape[1]):
+        tokens = kept[some]
+        where = (slots[tokens] // page_size, slots[tokens] % page_size)
+        rounded, scales[where] = _round_rows(k[tokens])
+        values.view(torch.uint8)[where] = rounded.view(torch.uint8)
 
 
 def indexer_scores(
     q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys, out: torch.Tensor
 ) -> None:
-    for tokens, counts, slots in _token_groups(q, keys):
-        scores = _score(q, weights, tokens, keys.cache, slots)
-        out[tokens, : len(slots)] = scores.masked_fill_(~_seen(scores, counts), _UNSEEN)
+    for request, tokens, counts in _token_groups(q, keys):
+        for span in _slices(int(counts.max()), _KEYS_PER_SORT):
+            scores = _score(q, weights, keys, request, tokens, span)
+            unseen = _positions(span, q.device) >= counts[:, None]
+            out[tokens, span] = scores.masked_fill_(unseen, _UNSEEN)
 
 
 def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor) -> None:
-    out.fill_(-1)
-    rows = max(1, _TILE_ELEMENTS // max(1, scores.shape[1]))
-    for start in range(0, len(scores), rows):
-        tokens = slice(start, start + rows)
-        positions = _best_positions(scores[tokens], key_counts[tokens], out.shape[1])
-        out[tokens, : positions.shape[1]] = positions
+    width, topk = scores.shape[1], out.shape[1]
+    for tokens in _slices(len(scores), _TILE_ELEMENTS // max(width, topk)):
+        counts = key_counts[tokens].clamp(0, width)
+        out[tokens] = _best_positions(partial(_columns, scores[tokens]), counts, topk)
 
 
 def indexer_topk(
     q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys, as_slots: bool, out: torch.Tensor
 ) -> None:
     out.fill_(-1)
-    topk = out.shape[1]
-    for tokens, counts, slots in _token_groups(q, keys):
-        if len(slots) > topk:
-            scores = _score(q, weights, tokens, keys.cache, slots)
-        else:  # every key is picked, whatever it scores
-            scores = weights.new_zeros(len(tokens), len(slots))
-        picked = _best_positions(scores, counts, topk)
+    for request, tokens, counts in _token_groups(q, keys, out.shape[1]):
+        score = partial(_score, q, weights, keys, request, tokens)
+        picked = _best_positions(score, counts, out.shape[1])
         if as_slots:
-            picked = torch.where(picked >= 0, slots[picked], -1)
-        out[tokens, : picked.shape[1]] = picked.int()
+            picked = torch.where(picked >= 0, _slots(keys, request, picked.clamp(min=0)), -1)
+        out[tokens] = picked.int()
+
+
+def _slices(size: int, step: int) -> Iterator[slice]:
+    step = max(1, step)
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+def _positions(span: slice, device: torch.device) -> torch.Tensor:
+    return torch.arange(span.start, span.stop, device=device)
+
+
+def _columns(scores: torch.Tensor, span: slice) -> torch.Tensor:
+    return scores[:, span]
 
 
 def _round_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -74,48 +87,64 @@ def _round_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _token_groups(
-    q: torch.Tensor, keys: PagedKeys
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """A few tokens of one request, their key counts, and the slots of those keys (-1 if absent)."""
-    pages, page_size, _ = keys.cache.shape
+    q: torch.Tensor, keys: PagedKeys, topk: int = 1
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """A request, a few of its tokens, and their key counts."""
+    _, heads, dim = q.shape
     counts = keys.key_counts.clamp(max=keys.capacity)
     live = (counts > 0) & (keys.request_ids >= 0) & (keys.request_ids < len(keys.block_table))
     for request in keys.request_ids[live].unique().tolist():
         tokens = (live & (keys.request_ids == request)).nonzero()[:, 0]
-        positions = torch.arange(int(counts[tokens].max()), device=q.device)
-        page = keys.block_table[request, positions // page_size].long()
-        slots = page * page_size + positions % page_size
-        slots.masked_fill_((page < 0) | (page >= pages), -1)
-        per_token = max(len(slots), q.shape[1] * max(q.shape[2], min(len(slots), _KEYS_PER_TILE)))
+        longest = int(counts[tokens].max())
+        per_token = max(longest, topk, heads * max(dim, min(longest, _KEYS_PER_TILE)))
         for group in tokens.split(max(1, _TILE_ELEMENTS // per_token)):
-            yield group, counts[group], slots[: int(counts[group].max())]
+            yield request, group, counts[group]
+
+
+def _slots(keys: PagedKeys, request: int, positions: torch.Tensor) -> torch.Tensor:
+    """-1 where the page is outside the cache."""
+    pages, page_size, _ = keys.cache.shape
+    page = keys.block_table[request, positions // page_size].long()
+    return (page * page_size + positions % page_size).masked_fill_((page < 0) | (page >= pages), -1)
 
 
 def _score(
     q: torch.Tensor,
     weights: torch.Tensor,
+    keys: PagedKeys,
+    request: int,
     tokens: torch.Tensor,
-    cache: torch.Tensor,
-    slots: torch.Tensor,
+    span: slice,
 ) -> torch.Tensor:
     """In float64, where e4m3 products sum exactly, so a batch's shape cannot break a tie."""
+    slots, page_size = _slots(keys, request, _positions(span, q.device)), keys.cache.shape[1]
     scores = weights.new_full((len(tokens), len(slots)), _UNSEEN)
-    values, scales = index_cache_views(cache)
+    values, scales = index_cache_views(keys.cache)
     queries = q.view(torch.uint8)[tokens].view(E4M3).double()
     head_weights = weights[tokens, None].double()
-    for positions in (slots >= 0).nonzero()[:, 0].split(_KEYS_PER_TILE):
-        where = (slots[positions] // cache.shape[1], slots[positions] % cache.shape[1])
+    for columns in (slots >= 0).nonzero()[:, 0].split(_KEYS_PER_TILE):
+        where = (slots[columns] // page_size, slots[columns] % page_size)
         k = values.view(torch.uint8)[where].view(E4M3).double()
         summed = (head_weights @ (queries @ k.T).relu_())[:, 0]
-        scores[:, positions] = (summed * scales[where]).float()
+        scores[:, columns] = (summed * scales[where]).float()
     return scores
 
 
-def _seen(scores: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    return torch.arange(scores.shape[1], device=scores.device) < counts[:, None]
-
-
-def _best_positions(scores: torch.Tensor, counts: torch.Tensor, topk: int) -> torch.Tensor:
-    ranked = scores.masked_fill(scores.isnan() | ~_seen(scores, counts), _UNSEEN)
-    best = ranked.argsort(dim=1, descending=True, stable=True)[:, :topk].sort(dim=1).values
+def _best_positions(
+    score: Callable[[slice], torch.Tensor], counts: torch.Tensor, topk: int
+) -> torch.Tensor:
+    """[tokens, topk]. `score` gives a span of keys; only the best so far are carried between."""
+    longest, device = int(counts.max()), counts.device
+    if longest <= topk:  # every key is picked, whatever it scores
+        best = torch.arange(topk, device=device)
+        return torch.where(best < counts[:, None], best, -1)
+    best = torch.empty(len(counts), 0, dtype=torch.long, device=device)
+    best_scores = best.float()
+    for span in _slices(longest, _KEYS_PER_SORT):
+        scores, positions = score(span), _positions(span, device).expand(len(counts), -1)
+        scores = scores.masked_fill(scores.isnan() | (positions >= counts[:, None]), _UNSEEN)
+        scores, positions = torch.cat([best_scores, scores], 1), torch.cat([best, positions], 1)
+        kept = scores.argsort(dim=1, descending=True, stable=True)[:, :topk]
+        best_scores, best = scores.gather(1, kept), positions.gather(1, kept)
+    best = best.sort(dim=1).values
     return best.masked_fill_(best >= counts[:, None], -1)

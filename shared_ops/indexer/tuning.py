@@ -1,7 +1,8 @@
-"""Tile sizes for the indexer's kernels."""
+"""Tile sizes for the indexer's kernels, measured on an H100: `python -m benchmarks indexer`."""
 
 from typing import NamedTuple
 
+from shared_ops.runtime.arithmetic import next_power_of_2
 from shared_ops.runtime.devices import Gpu
 
 # The scores of as many tokens as fit are held at a time.
@@ -27,7 +28,7 @@ def score_shapes(heads: int, dim: int, page_size: int) -> dict[str, int]:
         "HEADS": heads,
         "DIM": dim,
         "PAGE": page_size,
-        "BLOCK_H": max(16, 1 << (heads - 1).bit_length()),
+        "BLOCK_H": max(16, next_power_of_2(heads)),
         "BLOCK_K": KEYS_PER_TILE,
     }
 
@@ -50,6 +51,9 @@ def score_splits(gpu: Gpu, tokens: int, capacity: int) -> tuple[int, int]:
 
 
 def topk_tiles(gpu: Gpu, padded_topk: int) -> TopkTiles:
-    """A round keeps at most a quarter of a tile, and a thread holds 64 scores."""
+    """Each pass keeps top-k of a tile's scores, so a tile must be 4 × top-k to shrink its input.
+
+    A thread holds 64 scores.
+    """
     scores = max(32768 if gpu.arch else 8192, 4 * padded_topk)
     return TopkTiles(scores, warps=scores // 2048)

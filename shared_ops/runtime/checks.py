@@ -14,14 +14,16 @@ def check_tensor(
     shape: tuple[int | str, ...],
     dtypes: tuple[torch.dtype, ...],
     device: torch.device | None = None,
+    hint: str = "",
 ) -> None:
     """In `shape`, a number must match and a name such as "tokens" stands for any size."""
     check_is_tensor(name, tensor)
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}; got {tensor.dtype}")
+        wanted = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must be {wanted}{hint}; got {tensor.dtype}")
     if not _fits(tensor.shape, shape):
         wanted = ", ".join(map(str, shape))
-        raise ValueError(f"{name} must have shape [{wanted}]; got {list(tensor.shape)}")
+        raise ValueError(f"{name} must have shape [{wanted}]{hint}; got {list(tensor.shape)}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on device {device}; got {tensor.device}")
 

@@ -20,7 +20,7 @@ FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
 # Every trait has a default, so that support can be queried without a call at hand.
 Refusal = Callable[..., str | None]
 
-_OPERATOR_PACKAGES = ("sparse_mla", "indexer", "encoder", "jet")
+_OPERATOR_PACKAGES = ("sparse_mla.ops", "indexer.ops", "encoder", "jet")
 _operators: dict[str, "Operator"] = {}
 _CEILING = "TWINHULL_BACKEND"
 

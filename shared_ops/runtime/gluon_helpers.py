@@ -1,8 +1,10 @@
 """Gluon device functions that the sm90 kernels of several operators use."""
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language.extra.cuda import gdc_wait
 
 from shared_ops.runtime.gluon_compat import barrier
 
@@ -55,3 +57,9 @@ def before_specializing():
 def let_next_kernel_start():
     """For a next kernel that is launched with `launch_pdl`, and waits before it reads."""
     gl.inline_asm_elementwise(_LAUNCH_DEPENDENTS, "=r", [], gl.int32, False, 1)
+
+
+@triton.jit
+def wait_for_previous_kernel():
+    """That wait, for a kernel in plain Triton."""
+    gdc_wait()

@@ -19,7 +19,7 @@ class Launcher:
         add = Launcher(add_kernel, BLOCK=128, num_warps=4)
         add((blocks,), x, y, count)
 
-    A tensor comes first, and the constexpr parameters last. Triton binds every argument on every
+    The constexpr parameters come last. Triton binds every argument on every
     launch; this does so once for each of Triton's specialisations. A grid without programs only
     compiles.
 

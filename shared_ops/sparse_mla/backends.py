@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from shared_ops.formats import FP8_DS_MLA, PLAIN
+from shared_ops.formats.page import LATENT_DIM, ROPE_DIM, PageFormat
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -12,9 +14,21 @@ from shared_ops.runtime.dispatch import (
     reference_backend,
     triton_backend,
 )
-from shared_ops.sparse_mla.formats import FP8_DS_MLA, LATENT_DIM, PLAIN, ROPE_DIM
 
 _PACKAGE = "shared_ops.sparse_mla"
+# The formats that the sm90 kernels have a producer for, and the dtypes of q that each allows.
+_HOPPER_FORMATS = {PLAIN: HALF_DTYPES, FP8_DS_MLA: (torch.bfloat16,)}
+_SMALLEST_TILE = 16  # of a product
+
+
+def _format_refusal(
+    device: torch.device, dtype: torch.dtype, kv_format: PageFormat = PLAIN, alignment: int = 16
+) -> str | None:
+    if kv_format.device_code is None:
+        return f"it does not know kv_format {kv_format.name!r}"
+    if alignment < kv_format.alignment:
+        return f"{kv_format.name} rows must start at multiples of {kv_format.alignment} bytes"
+    return None
 
 
 def _portable_refusal(
@@ -22,55 +36,47 @@ def _portable_refusal(
     dtype: torch.dtype,
     width: int = LATENT_DIM,
     d_v: int = LATENT_DIM,
-    kv_format: str = PLAIN,
+    kv_format: PageFormat = PLAIN,
     alignment: int = 16,
 ) -> str | None:
     if width not in (LATENT_DIM, LATENT_DIM + ROPE_DIM):
         return f"q must be 512 or 576 wide, not {width}"
     if d_v > LATENT_DIM:
         return f"d_v must be at most {LATENT_DIM}, not {d_v}"
-    return _misaligned_scales(device, dtype, kv_format, alignment)
+    if (kv_format.scale_group or 0) % _SMALLEST_TILE:
+        return f"the scale groups of {kv_format.name} are not multiples of {_SMALLEST_TILE} values"
+    return _format_refusal(device, dtype, kv_format, alignment)
 
 
 def _hopper_refusal(
     device: torch.device,
     dtype: torch.dtype,
-    kv_format: str = PLAIN,
+    kv_format: PageFormat = PLAIN,
     alignment: int = 16,
     **traits: Any,
 ) -> str | None:
-    if kv_format == FP8_DS_MLA and dtype != torch.bfloat16:
-        return f"with {FP8_DS_MLA}, q must be bfloat16"
+    if kv_format not in _HOPPER_FORMATS:
+        return f"it does not know kv_format {kv_format.name!r}"
+    if dtype not in (dtypes := _HOPPER_FORMATS[kv_format]):
+        return f"with {kv_format.name}, q must be {' or '.join(map(str, dtypes))}"
     if alignment < 16:
         return "kv's address and strides must be multiples of 16"
     return _portable_refusal(device, dtype, kv_format=kv_format, **traits)
 
 
-def _misaligned_scales(
-    device: torch.device,
-    dtype: torch.dtype,
-    kv_format: str = PLAIN,
-    alignment: int = 16,
-    **traits: Any,
-) -> str | None:
-    if kv_format == FP8_DS_MLA and alignment < 4:
-        return f"the rows of an {FP8_DS_MLA} kv must start at multiples of 4 bytes"
-    return None
-
-
 SPARSE_MLA_ATTENTION = Operator(
     "sparse_mla_attention",
     hopper_backend(f"{_PACKAGE}.hopper:attention", HALF_DTYPES, _hopper_refusal),
-    triton_backend(f"{_PACKAGE}.launch:portable_attention", HALF_DTYPES, _portable_refusal),
+    triton_backend(f"{_PACKAGE}.portable:attention", HALF_DTYPES, _portable_refusal),
     reference_backend(f"{_PACKAGE}.reference:attention"),
 )
 WRITE_MLA_CACHE = Operator(
     "write_mla_cache",
-    triton_backend(f"{_PACKAGE}.kernels.cache_write:write_cache", FLOAT_DTYPES, _misaligned_scales),
+    triton_backend(f"{_PACKAGE}.portable:write_cache", FLOAT_DTYPES, _format_refusal),
     reference_backend(f"{_PACKAGE}.reference:write_cache"),
 )
 POSITIONS_TO_SLOTS = Operator(
     "positions_to_slots",
-    triton_backend(f"{_PACKAGE}.kernels.slots:positions_to_slots"),
+    triton_backend(f"{_PACKAGE}.portable:positions_to_slots"),
     reference_backend(f"{_PACKAGE}.reference:positions_to_slots"),
 )

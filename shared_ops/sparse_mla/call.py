@@ -4,17 +4,29 @@ from typing import NamedTuple
 
 import torch
 
+from shared_ops.formats.page import PageFormat
+
+
+class SelectedRows(NamedTuple):
+    """A cache, and the rows of it that each token attends to."""
+
+    kv: torch.Tensor
+    format: PageFormat
+    indices: torch.Tensor  # [tokens, topk] or [tokens, 1, topk]
+    lengths: torch.Tensor | None
+
+    def of_tokens(self, tokens: slice) -> "SelectedRows":
+        lengths = None if self.lengths is None else self.lengths[tokens]
+        return self._replace(indices=self.indices[tokens], lengths=lengths)
+
 
 class AttentionCall(NamedTuple):
     """Checked arguments of `sparse_mla_attention`, and the three tensors to fill."""
 
     q: torch.Tensor
-    kv: torch.Tensor
-    indices: torch.Tensor  # [tokens, topk] or [tokens, 1, topk]
+    cache: SelectedRows
     sm_scale: float
-    topk_length: torch.Tensor | None
     attn_sink: torch.Tensor | None
-    kv_format: str
     batch_invariant: bool
     out: torch.Tensor
     max_logits: torch.Tensor
@@ -23,6 +35,6 @@ class AttentionCall(NamedTuple):
     def of_tokens(self, start: int, end: int) -> "AttentionCall":
         if end - start == len(self.q):
             return self
-        names = ("q", "indices", "topk_length", "out", "max_logits", "lse")
-        tensors = {name: getattr(self, name) for name in names}
-        return self._replace(**{n: t[start:end] for n, t in tensors.items() if t is not None})
+        names = ("q", "out", "max_logits", "lse")
+        sliced = {name: getattr(self, name)[start:end] for name in names}
+        return self._replace(cache=self.cache.of_tokens(slice(start, end)), **sliced)

@@ -2,61 +2,67 @@
 
 import torch
 
+from shared_ops.formats.page import PageFormat
 from shared_ops.sparse_mla.call import AttentionCall
-from shared_ops.sparse_mla.formats import decode_rows, encode_rows
 
-_GATHERED_VALUES = 1 << 23  # held at once: 32 MB in float32
+_TILE_VALUES = 1 << 23  # in the largest intermediate tensor: 32 MB in float32
 
 
 def attention(call: AttentionCall) -> None:
-    indices = call.indices.flatten(1)
-    tokens, topk = indices.shape
-    if topk == 0 or call.kv.numel() == 0:
+    (tokens, heads, width), topk = call.q.shape, call.cache.indices.shape[-1]
+    if topk == 0 or call.cache.kv.numel() == 0:
         call.out.zero_()
         call.max_logits.fill_(-torch.inf)
         call.lse.fill_(torch.inf)
         return
-    # A batched product may sum in another order than a single one.
-    step = 1 if call.batch_invariant else max(1, _GATHERED_VALUES // (topk * call.q.shape[2]))
+    step = max(1, _TILE_VALUES // max(topk * width, heads * width, heads * topk))
+    if call.batch_invariant:  # a batched product may sum in another order than a single one
+        step = 1
     for start in range(0, tokens, step):
-        _attend(call, indices, slice(start, start + step))
+        _attend(call.of_tokens(start, min(start + step, tokens)))
 
 
-def _attend(call: AttentionCall, indices: torch.Tensor, tokens: slice) -> None:
-    pages, page_size, _ = call.kv.shape
-    slots = indices[tokens].long()
+def _attend(call: AttentionCall) -> None:
+    kv, kv_format, indices, lengths = call.cache
+    pages, page_size, _ = kv.shape
+    slots = indices.flatten(1).long()
     valid = (slots >= 0) & (slots < pages * page_size)
-    if call.topk_length is not None:
-        valid &= torch.arange(slots.shape[1], device=slots.device) < call.topk_length[tokens, None]
+    if lengths is not None:
+        valid &= torch.arange(slots.shape[1], device=slots.device) < lengths[:, None]
     if slots.device.type == "cpu" and valid.any():  # free here; a sync on a GPU
         used = valid.any(0)
         slots, valid = slots[:, used], valid[:, used]
     slots = slots * valid
-    rows = call.kv[slots // page_size, slots % page_size].contiguous()
-    keys = decode_rows(rows.masked_fill_(~valid[..., None], 0), call.kv_format)
+    keys = kv_format.read(kv, slots // page_size, slots % page_size)
+    keys.masked_fill_(~valid[..., None], 0)
 
-    q = call.q[tokens].float()
-    logits = q @ keys[..., : q.shape[2]].mT * call.sm_scale  # [tokens, heads, topk]
-    logits.masked_fill_(~valid[:, None], -torch.inf)
-    lse = logits.logsumexp(-1).masked_fill_(~valid.any(-1, keepdim=True), torch.inf)
-    total = lse if call.attn_sink is None else torch.logaddexp(lse, call.attn_sink)
-    call.out[tokens] = (logits - total[..., None]).exp() @ keys[..., : call.out.shape[2]]
-    call.max_logits[tokens] = logits.amax(-1)
-    call.lse[tokens] = lse
+    logits = call.q.float() @ keys[..., : call.q.shape[2]].mT * call.sm_scale
+    logits.masked_fill_(~valid[:, None], -torch.inf)  # [tokens, heads, topk]
+    # The maximum and the sum stay apart: beside a huge logit, their log-sum-exp loses the sum.
+    top = logits.amax(-1)
+    weights = (logits - top[..., None]).exp()
+    total = weights.sum(-1)
+    denominator = total if call.attn_sink is None else total + (call.attn_sink - top).exp()
+    out = (weights / denominator[..., None]) @ keys[..., : call.out.shape[2]]
+    empty = ~valid.any(-1, keepdim=True)
+    call.out.copy_(out.masked_fill_(empty[..., None], 0))
+    call.max_logits.copy_(top)
+    call.lse.copy_((top + total.log()).masked_fill_(empty, torch.inf))
 
 
 def write_cache(
     latent: torch.Tensor,
     rope: torch.Tensor | None,
     kv: torch.Tensor,
+    kv_format: PageFormat,
     slots: torch.Tensor,
-    kv_format: str,
 ) -> None:
     pages, page_size, _ = kv.shape
     slots = slots.long()
-    valid = (slots >= 0) & (slots < pages * page_size)
-    slots = slots[valid]
-    kv[slots // page_size, slots % page_size] = encode_rows(latent, rope, kv_format)[valid]
+    written = ((slots >= 0) & (slots < pages * page_size)).nonzero()[:, 0]
+    for tokens in written.split(max(1, _TILE_VALUES // kv.shape[2])) if len(written) else ():
+        values = latent[tokens] if rope is None else torch.cat([latent[tokens], rope[tokens]], -1)
+        kv_format.write(kv, slots[tokens] // page_size, slots[tokens] % page_size, values)
 
 
 def positions_to_slots(
@@ -67,8 +73,12 @@ def positions_to_slots(
     out: torch.Tensor,
 ) -> None:
     requests, pages = block_table.shape
-    request, column = request_ids[:, None].long(), positions.long() // page_size
-    valid = (request >= 0) & (request < requests) & (column >= 0) & (column < pages)
-    page = block_table[request * valid, column * valid].long()
-    valid &= (page >= 0) & (page < (1 << 31) // page_size)
-    out.copy_(torch.where(valid, page * page_size + positions % page_size, -1))
+    step = max(1, _TILE_VALUES // (2 * positions.shape[1]))  # they are widened to int64
+    for some, ids, slots in zip(
+        *(x.split(step) for x in (positions, request_ids, out)), strict=True
+    ):
+        request, column = ids[:, None].long(), some.long() // page_size
+        valid = (request >= 0) & (request < requests) & (column >= 0) & (column < pages)
+        page = block_table[request * valid, column * valid].long()
+        valid &= (page >= 0) & (page < (1 << 31) // page_size)
+        slots.copy_(torch.where(valid, page * page_size + some % page_size, -1))

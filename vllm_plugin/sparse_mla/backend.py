@@ -7,7 +7,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl, MultipleOf
 
-from shared_ops.sparse_mla import positions_to_slots, sparse_mla_attention, write_mla_cache
+from shared_ops import positions_to_slots, sparse_mla_attention, write_mla_cache
 from vllm_plugin import names
 from vllm_plugin.sparse_mla import options
 from vllm_plugin.sparse_mla.metadata import TokenMetadata, TokenMetadataBuilder

@@ -15,8 +15,8 @@ from vllm.model_executor.layers.sparse_attn_indexer import (
 )
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
-from shared_ops.indexer import indexer_topk, quantize_index_queries, write_index_cache
-from shared_ops.indexer.layout import SCALE_BYTES
+from shared_ops import indexer_topk, quantize_index_queries, write_index_cache
+from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.runtime.torch_ops import opaque_op
 from vllm_plugin import names
 from vllm_plugin.sparse_mla.backend import SparseMLABackend

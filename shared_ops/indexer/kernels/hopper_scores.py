@@ -14,7 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language import PropagateNan
 
-from shared_ops.indexer.kernels.pages import load_key_count
+from shared_ops.formats.index_page import locate_keys
+from shared_ops.indexer.kernels.pages import is_present, load_key_count, page_address
 from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
 from shared_ops.runtime.gluon_compat import async_load, barrier
 
@@ -26,58 +27,57 @@ _NAN = gl.constexpr(PropagateNan.ALL)
 
 
 @gluon.jit
-def _fetch(
-    tile, scales, cache, page, start, end, page_stride, pages, PAGE: gl.constexpr
-):  # fmt: skip
+def _fetch(tile, scales, keys, page, start, end, PAGE: gl.constexpr):
     """Start copying the keys from `start`, and their scales. Page 0 stands in for an absent one."""
     BLOCK_K: gl.constexpr = tile.shape[0]
     DIM: gl.constexpr = tile.shape[1]
-    base = cache + gl.where((page >= 0) & (page < pages), page, 0).to(gl.int64) * page_stride
     in_page = start // BLOCK_K % (PAGE // BLOCK_K) * BLOCK_K
     rows = gl.arange(0, BLOCK_K, gl.SliceLayout(1, _COPY))[:, None]
     offsets = rows * DIM + gl.arange(0, DIM, gl.SliceLayout(0, _COPY))[None, :]
-    keys = (base + in_page * DIM).to(gl.pointer_type(gl.float8e4nv))
-    async_load(tile, keys + offsets, start < end, cache_modifier=".cg")
-    factors = (base + PAGE * DIM).to(gl.pointer_type(gl.float32)) + in_page
+    values, factors = locate_keys(page_address(keys, page), in_page, PAGE, DIM)
+    values = values.to(gl.pointer_type(gl.float8e4nv))
+    async_load(tile, values + offsets, start < end, cache_modifier=".cg")
     async_load(scales, factors + gl.arange(0, BLOCK_K, _COPY_SCALES), start < end)
     async_copy.commit_group()
 
 
 @gluon.jit
 def _score_span(
-    queries, tiles, scales, q, weights, cache, table_row, key_counts, out, first, end,
-    q_stride, q_head_stride, weights_stride, page_stride, pages, capacity, out_stride,
+    q_tiles, tiles, scales, queries, keys, span, out, out_stride,
     HEADS: gl.constexpr, PAGE: gl.constexpr, TOKENS: gl.constexpr,
 ):  # fmt: skip
     STAGES: gl.constexpr = tiles.shape[0]
     BLOCK_K: gl.constexpr = tiles.shape[1]
-    BLOCK_H: gl.constexpr = queries.shape[1]
-    DIM: gl.constexpr = queries.shape[2]
+    BLOCK_H: gl.constexpr = q_tiles.shape[1]
+    DIM: gl.constexpr = q_tiles.shape[2]
     LOGITS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_H, 32])
     PER_KEY: gl.constexpr = gl.SliceLayout(1, LOGITS)
 
+    table_row, first, end = span.table_row, span.first, span.end
+    q = queries.q + span.token * queries.token_stride
+    weights = queries.weights + span.token * queries.weights_stride
+    out += span.token * out_stride
+
     # Columns past the last head repeat it, with no weight.
     copied = gl.minimum(gl.arange(0, BLOCK_H, gl.SliceLayout(1, _COPY)), HEADS - 1)[:, None]
-    q = q.to(gl.pointer_type(gl.float8e4nv)) + copied.to(gl.int64) * q_head_stride
+    q = q.to(gl.pointer_type(gl.float8e4nv)) + copied.to(gl.int64) * queries.head_stride
     q += gl.arange(0, DIM, gl.SliceLayout(0, _COPY))[None, :]
     heads = gl.arange(0, BLOCK_H, gl.SliceLayout(0, LOGITS))
     head_weights, counts = (), ()
     for token in gl.static_range(TOKENS):
-        async_load(queries.index(token), q)
+        async_load(q_tiles.index(token), q)
         head_weights += (gl.load(weights + heads, heads < HEADS, 0.0),)
-        counts += (load_key_count(key_counts, token, True, capacity),)
-        q += q_stride
-        weights += weights_stride
+        counts += (load_key_count(keys, span.token + token, True),)
+        q += queries.token_stride
+        weights += queries.weights_stride
 
     first_pages = ()
     for stage in gl.static_range(STAGES):
         start = first + stage * BLOCK_K
         first_pages += (gl.load(table_row + start // PAGE, start < end, -1),)
     for stage in gl.static_range(STAGES - 1):
-        _fetch(
-            tiles.index(stage), scales.index(stage), cache, first_pages[stage],
-            first + stage * BLOCK_K, end, page_stride, pages, PAGE,
-        )  # fmt: skip
+        start = first + stage * BLOCK_K
+        _fetch(tiles.index(stage), scales.index(stage), keys, first_pages[stage], start, end, PAGE)
     next_page = first_pages[STAGES - 1]
     async_copy.wait_group(STAGES - 2)
     fence_async_shared()  # for the queries, which the tensor cores read from shared memory
@@ -86,59 +86,48 @@ def _score_span(
     for start in range(first, end, BLOCK_K):
         async_copy.wait_group(STAGES - 2)
         barrier()
-        keys = tiles.index(ready).load(gl.DotOperandLayout(0, LOGITS, 4))
+        tile = tiles.index(ready).load(gl.DotOperandLayout(0, LOGITS, 4))
         scale = scales.index(ready).load(PER_KEY)
-        pending = _multiply(keys, queries, zeros, 0)
+        pending = _multiply(tile, q_tiles, zeros, 0)
 
         ahead = start + (STAGES - 1) * BLOCK_K
-        _fetch(
-            tiles.index(free), scales.index(free), cache, next_page, ahead, end, page_stride, pages,
-            PAGE,
-        )  # fmt: skip
+        _fetch(tiles.index(free), scales.index(free), keys, next_page, ahead, end, PAGE)
         next_page = gl.load(table_row + (ahead + BLOCK_K) // PAGE, ahead + BLOCK_K < end, -1)
         page = gl.load(table_row + start // PAGE)
         positions = start + gl.arange(0, BLOCK_K, PER_KEY)
         for token in gl.static_range(TOKENS):
             if token + 1 < TOKENS:
-                following = _multiply(keys, queries, zeros, token + 1)
+                following = _multiply(tile, q_tiles, zeros, token + 1)
                 logits = warpgroup_mma_wait(1, deps=[pending])
                 pending = following
             else:
                 logits = warpgroup_mma_wait(0, deps=[pending])
             terms = gl.maximum(logits, 0.0, _NAN) * head_weights[token][None, :]
-            scores = gl.where((page >= 0) & (page < pages), gl.sum(terms, 1) * scale, float("-inf"))
+            scores = gl.where(is_present(keys, page), gl.sum(terms, 1) * scale, float("-inf"))
             gl.store(out + token * out_stride + positions, scores, positions < counts[token])
         ready, free = gl.where(ready == STAGES - 1, 0, ready + 1), ready
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _multiply(keys, queries, zeros, TOKEN: gl.constexpr):
-    heads = queries.index(TOKEN).permute([1, 0])
-    return warpgroup_mma(keys, heads, zeros, use_acc=False, is_async=True)
+def _multiply(tile, q_tiles, zeros, TOKEN: gl.constexpr):
+    heads = q_tiles.index(TOKEN).permute([1, 0])
+    return warpgroup_mma(tile, heads, zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit(**BY_BATCH)
 def hopper_scores_kernel(
-    q, weights, cache, table, request_ids, key_counts, out,
-    tokens, requests, capacity, table_stride, pages, min_keys, out_stride, min_tiles,
-    q_stride, q_head_stride, weights_stride, page_stride,
+    queries, keys, out, out_stride, tokens, min_keys, min_tiles,
     HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK_H: gl.constexpr,
     BLOCK_K: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    shared, token, request, first, end = find_span(
-        request_ids, key_counts, tokens, requests, capacity, min_keys, min_tiles, BLOCK_K, GROUP
-    )
-    queries = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)
+    shared, span = find_span(keys, tokens, min_keys, min_tiles, BLOCK_K, GROUP)
+    q_tiles = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)
     tiles = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_K, DIM], _TILE)
     scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_K], _VECTOR)
-    span = (
-        queries, tiles, scales, q + token * q_stride, weights + token * weights_stride, cache,
-        table + request * table_stride, key_counts + token, out + token * out_stride, first, end,
-        q_stride, q_head_stride, weights_stride, page_stride, pages, capacity, out_stride,
-    )  # fmt: skip
-    if first < end:
+    work = (q_tiles, tiles, scales, queries, keys, span, out, out_stride)
+    if span.first < span.end:
         if shared:
-            _score_span(*span, HEADS, PAGE, GROUP)
+            _score_span(*work, HEADS, PAGE, GROUP)
         else:
-            _score_span(*span, HEADS, PAGE, 1)
+            _score_span(*work, HEADS, PAGE, 1)

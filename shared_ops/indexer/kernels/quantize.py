@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shared_ops.indexer.layout import SMALLEST_PEAK
+from shared_ops.formats.index_page import SMALLEST_PEAK, locate_keys
 from shared_ops.runtime.e4m3 import encode_e4m3, power_of_two_scale
 
 _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
@@ -51,6 +51,6 @@ def write_index_cache_kernel(
     dims = tl.arange(0, BLOCK_D)[None, :]
     inside = kept[:, None] & (dims < DIM)
     codes, scale = _round_rows(tl.load(k + token[:, None] * k_stride + dims, inside, 0.0), NATIVE)
-    base = cache + page * page_stride
-    tl.store((base + in_page * DIM)[:, None] + dims, codes, inside)
-    tl.store((base + PAGE * DIM).to(tl.pointer_type(tl.float32)) + in_page, scale, kept)
+    key_at, scale_at = locate_keys(cache + page * page_stride, in_page, PAGE, DIM)
+    tl.store(key_at[:, None] + dims, codes, inside)
+    tl.store(scale_at, scale, kept)

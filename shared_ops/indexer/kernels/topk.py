@@ -1,22 +1,27 @@
-"""Exact top-k, as a tournament of tiles.
+"""Exact top-k, in passes over tiles.
 
-A program holds up to TILE scores in its registers and keeps the best k, in their original order.
-A row that fits one tile is finished by that. A longer row leaves k candidates per tile, which the
-next round treats as its row. The order never changes, so in every round the earliest of equal
-scores wins.
+A program holds a tile of up to TILE scores in its registers and keeps the best k, in their original
+order. That finishes a row that fits one tile. A longer row leaves k candidates for each tile, and
+the next pass treats those as its row. The order never changes, so in every pass the earliest of
+equal scores wins.
 """
 
 import triton
 import triton.language as tl
 
-from shared_ops.indexer.kernels.pages import load_key_count, load_page, visible_keys
+from shared_ops.indexer.kernels.pages import (
+    is_present,
+    load_key_count,
+    load_page,
+    table_row_of,
+    visible_keys,
+)
 from shared_ops.indexer.kernels.threshold import find_threshold
 
 _SAMPLES = tl.constexpr(256)
 _BY_CALL = [
-    "requests", "capacity", "table_stride", "pages", "as_slots", "round_index", "topk",
-    "out_stride", "scratch_stride", "source_offset", "target_offset", "positions_offset",
-    "stash_offset",
+    "as_slots", "pass_index", "topk", "out_stride", "scratch_stride", "source_offset",
+    "target_offset", "positions_offset", "mask_offset",
 ]  # fmt: skip
 
 
@@ -28,14 +33,14 @@ def _count_bits(word):
 
 
 @triton.jit
-def _pack(flags, stash):
+def _pack(flags, mask_scratch):
     """[words, 32] booleans as [words] of bits.
 
     The sum leaves each word with eight threads, which would all repeat the work that follows. A
     trip through memory deals the words out.
     """
     bits = tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32)
-    words = stash + tl.arange(0, flags.shape[0])
+    words = mask_scratch + tl.arange(0, flags.shape[0])
     tl.store(words, tl.sum(tl.where(flags, bits[None, :], 0), 1))
     tl.debug_barrier()
     packed = tl.load(words)
@@ -60,7 +65,7 @@ def _first_bits(words, wanted):
 
 
 @triton.jit
-def _write_best(source, count, k, target, stash, SIZE: tl.constexpr):
+def _write_best(source, count, k, target, mask_scratch, SIZE: tl.constexpr):
     """Write where the best k of `count` scores stand, ascending. k < count ≤ SIZE."""
     starts = tl.arange(0, SIZE // 32) * 32
     offsets = starts[:, None] + tl.arange(0, 32)[None, :]
@@ -73,10 +78,10 @@ def _write_best(source, count, k, target, stash, SIZE: tl.constexpr):
     low_score = tl.min(tl.where(samples > float("-inf"), samples, float("inf")))
     threshold, above = find_threshold(scores, count, k, low_score)
 
-    chosen = _pack(scores > threshold, stash)
+    chosen = _pack(scores > threshold, mask_scratch)
     if above < k:
         tied = tl.where(scores == scores, scores, float("-inf")) == threshold
-        chosen |= _first_bits(_pack(tied, stash), k - above)
+        chosen |= _first_bits(_pack(tied, mask_scratch), k - above)
     sizes = _count_bits(chosen)
     place = tl.cumsum(sizes) - sizes
     for taken in range(tl.max(sizes)):
@@ -90,29 +95,25 @@ def _candidates_left(count, topk, TILE: tl.constexpr):
     return count // TILE * topk + tl.minimum(count % TILE, topk)
 
 
-@triton.jit(
-    do_not_specialize=_BY_CALL,
-    do_not_specialize_on_alignment=["table", "request_ids", "key_counts", "out"],
-)
-def topk_round_kernel(
-    scratch, out, table, request_ids, key_counts,
-    requests, capacity, table_stride, pages, as_slots, round_index, topk,
-    out_stride, scratch_stride, source_offset, target_offset, positions_offset, stash_offset,
+@triton.jit(do_not_specialize=_BY_CALL, do_not_specialize_on_alignment=["out"])
+def topk_pass_kernel(
+    scratch, out, keys, as_slots, pass_index, topk,
+    out_stride, scratch_stride, source_offset, target_offset, positions_offset, mask_offset,
     PAGE: tl.constexpr, TILE: tl.constexpr, SMALL_TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Grid (tokens, programs that share a row's tiles). `table` is None where nothing is paged.
+    """Grid (tokens, programs that share a row's tiles).
 
-    A row of `scratch` holds this round's scores at `source_offset` and the next round's at
+    A row of `scratch` holds this pass's scores at `source_offset` and the next pass's at
     `target_offset`. Candidates' positions lie `positions_offset` after their scores. Each tile
-    has a bit per score at `stash_offset`.
+    has a bit per score at `mask_offset`.
     """
     token = tl.program_id(0)
-    if table is None:
-        count = load_key_count(key_counts, token, True, capacity)
+    if keys.table is None:
+        count = load_key_count(keys, token, True)
     else:
-        request, count = visible_keys(request_ids, key_counts, token, True, requests, capacity)
+        request, count = visible_keys(keys, token, True)
     tiles = tl.maximum(tl.cdiv(count, TILE), 1)
-    for _ in range(round_index):
+    for _ in range(pass_index):
         count = _candidates_left(count, topk, TILE)
         tiles = tl.where(tiles > 1, tl.cdiv(count, TILE), 0)
     is_final = tiles == 1
@@ -126,11 +127,11 @@ def topk_round_kernel(
         kept_scores = row + target_offset + tile * topk
         kept_positions = (kept_scores + positions_offset).to(tl.pointer_type(tl.int32))
         target = out if is_final else kept_positions
-        stash = (row + stash_offset + tile * (TILE // 32)).to(tl.pointer_type(tl.uint32))
+        mask_scratch = (row + mask_offset + tile * (TILE // 32)).to(tl.pointer_type(tl.uint32))
         if size > SMALL_TILE:
-            _write_best(source, size, topk, target, stash, TILE)
+            _write_best(source, size, topk, target, mask_scratch, TILE)
         elif size > topk:
-            _write_best(source, size, topk, target, stash, SMALL_TILE)
+            _write_best(source, size, topk, target, mask_scratch, SMALL_TILE)
         tl.debug_barrier()  # other threads read what those wrote
 
         for start in range(0, topk, BLOCK):
@@ -138,15 +139,14 @@ def topk_round_kernel(
             filled = columns < tl.minimum(size, topk)
             index = tl.load(target + columns, filled & (size > topk), 0)
             index = tl.where(size > topk, index, columns)
-            picked = tl.load(source_positions + index, filled & (round_index > 0), 0)
-            picked = tl.where(round_index > 0, picked, tile * TILE + index)
+            picked = tl.load(source_positions + index, filled & (pass_index > 0), 0)
+            picked = tl.where(pass_index > 0, picked, tile * TILE + index)
             if not is_final:
                 tl.store(kept_scores + columns, tl.load(source + index, filled), filled)
-            elif table is not None:  # noqa: SIM102 (this test is made at compile time)
+            elif keys.table is not None:  # noqa: SIM102 (this test is made at compile time)
                 if as_slots != 0:
-                    table_row = table + request.to(tl.int64) * table_stride
-                    page = load_page(table_row, picked, filled, PAGE)
-                    filled &= (page >= 0) & (page < pages)
+                    page = load_page(table_row_of(keys, request), picked, filled, PAGE)
+                    filled &= is_present(keys, page)
                     picked = page.to(tl.int32) * PAGE + picked % PAGE
             tl.debug_barrier()  # threads that hold the same column have all read it
             tl.store(target + columns, tl.where(filled, picked, -1), columns < topk)

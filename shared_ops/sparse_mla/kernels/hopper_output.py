@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 # Two values to bfloat16, or to float16 if the columns are split.
-_NARROW = gl.constexpr("""{
+_ROUND_PAIR = gl.constexpr("""{
 .reg .pred split;
 .reg .b32 bits;
 setp.gt.s32 split, $3, 1;
@@ -15,12 +15,12 @@ mov.b32 $0, bits;
 
 
 @gluon.jit
-def output_bits(values, dtype: gl.constexpr, FP8: gl.constexpr):
-    """As `out` or a part holds them. Without a branch, the code is half as long."""
-    if FP8:
+def output_bits(values, dtype: gl.constexpr, SCALED: gl.constexpr):
+    """As `out` or a partial result holds them. Without a branch, the code is half as long."""
+    if SCALED:
         splits = gl.full(values.shape, gl.num_programs(1), gl.int32, values.type.layout)
         return gl.inline_asm_elementwise(
-            _NARROW, "=r,f,f,r,r", [values, splits], gl.bfloat16, True, 2
+            _ROUND_PAIR, "=r,f,f,r,r", [values, splits], gl.bfloat16, True, 2
         )
     else:
         return values.to(dtype)

@@ -1,27 +1,28 @@
-"""The shared memory through which sm90's gathering warps feed its computing warps.
+"""The shared memory through which the sm90 kernels' producer feeds their consumers.
 
-A step is 64 rows, as four tiles of 128 latent values and one of rope, in 16 bits. The ring holds
-two steps. Where memory is short it has six tiles, and a step's last two wait for the step before.
-Where two blocks share a multiprocessor each holds one step and one tile, and releases a step by
-halves.
+A step is 64 gathered rows, as four tiles of 128 latent values and one of rope, in 16 bits. It has
+two pipelines, so that the products can start on its first two tiles while the rest arrives.
+
+The ring's size in tiles depends on the shared memory to spare. Eight hold two steps. With six, a
+step's last two tiles wait for the step before. With five, two blocks share a multiprocessor: each
+holds one step and a spare tile, and releases a step by halves.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from shared_ops.formats.addressing import is_valid
 from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import new_barriers, signal
-from shared_ops.sparse_mla.kernels.common import GROUP, GROUPS, LATENT, ROPE, is_valid, load_slots
+from shared_ops.runtime.pipeline import new_pipeline, stage_of, wait_full
+from shared_ops.sparse_mla.kernels.common import LATENT, ROPE, load_slots
 
 ROWS = gl.constexpr(64)
-PAIRED_TILES = gl.constexpr(5)  # where two blocks share a multiprocessor
+TILE_WIDTH = gl.constexpr(128)
+TILES = gl.constexpr(LATENT // TILE_WIDTH)  # of a step
+PAIRED_RING = gl.constexpr(5)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -32,104 +33,62 @@ _FROM_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
 
 
 class Ring(NamedTuple):
-    tiles: Any  # 8, 6 or 5 of [ROWS, GROUP]
+    tiles: Any  # 8, 6 or 5 of [ROWS, TILE_WIDTH]
     ropes: Any  # [stages] of [ROWS, ROPE]
     biases: Any  # [stages] of [ROWS]: 0, or −inf for a row to skip
-    scales: Any  # [stages] of [GROUPS, ROWS], for fp8
+    scales: Any  # [stages] of [TILES, ROWS], for a scaled format
     ratios: Any  # the same: each scale over the next
-    filled: Any  # [stages × 2] barriers: the vectors and two tiles, then everything
-    released: Any  # a barrier for each of two stages, or for one stage and its first half
-
-
-class Selection(NamedTuple):
-    """One program's slots, and the cache that they name."""
-
-    indices: Any
-    start: Any
-    end: Any
-    kv: Any
-    slot_count: Any
-    page_stride: Any
-    row_stride: Any
+    first_half: Any  # the pipeline of the vectors and two tiles; only a paired ring releases it
+    whole: Any  # the pipeline of the whole step
 
 
 @gluon.jit
 def new_ring(
-    dtype: gl.constexpr, TILES: gl.constexpr, CONSUMERS: gl.constexpr, GATHER_WARPS: gl.constexpr
+    dtype: gl.constexpr, SIZE: gl.constexpr, CONSUMERS: gl.constexpr, PRODUCER_WARPS: gl.constexpr
 ):
-    STAGES: gl.constexpr = 1 if TILES == PAIRED_TILES else 2
+    STAGES: gl.constexpr = 1 if SIZE == PAIRED_RING else 2
+    FILLS: gl.constexpr = 32 * PRODUCER_WARPS + 1  # each thread's copies, and the plain stores
     return Ring(
-        gl.allocate_shared_memory(dtype, [TILES, ROWS, GROUP], TILE_LAYOUT),
+        gl.allocate_shared_memory(dtype, [SIZE, ROWS, TILE_WIDTH], TILE_LAYOUT),
         gl.allocate_shared_memory(dtype, [STAGES, ROWS, ROPE], TILE_LAYOUT),
         gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], VECTOR_LAYOUT),
-        gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
-        gl.allocate_shared_memory(gl.float32, [STAGES, GROUPS, ROWS], MATRIX_LAYOUT),
-        new_barriers(STAGES * 2, 32 * GATHER_WARPS + 1),  # each thread, and one signal
-        new_barriers(2, CONSUMERS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILES, ROWS], MATRIX_LAYOUT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILES, ROWS], MATRIX_LAYOUT),
+        new_pipeline(STAGES, FILLS, CONSUMERS if SIZE == PAIRED_RING else 0),
+        new_pipeline(STAGES, FILLS, CONSUMERS),
     )
 
 
 @gluon.jit
-def stage_of(ring, step):
-    return step % ring.biases.shape[0]
-
-
-@gluon.jit
-def phase_of(ring, step):
-    return step // ring.biases.shape[0] & 1
-
-
-@gluon.jit
 def tile_of(ring, step, INDEX: gl.constexpr):
-    if ring.tiles.shape[0] == 8:
-        place = stage_of(ring, step) * GROUPS + INDEX
+    if ring.tiles.shape[0] == 2 * TILES:
+        place = stage_of(ring.whole, step) * TILES + INDEX
     elif ring.tiles.shape[0] == 6:
         place = (2 * step + INDEX // 2) % 3 * 2 + INDEX % 2
     else:
-        place = ((gl.cast(step, gl.uint32) * GROUPS + INDEX) % PAIRED_TILES).to(gl.int32)
+        place = ((gl.cast(step, gl.uint32) * TILES + INDEX) % PAIRED_RING).to(gl.int32)
     return ring.tiles.index(place)
 
 
 @gluon.jit
-def filled_barrier(ring, step, HALF: gl.constexpr):
-    return ring.filled.index(stage_of(ring, step) * 2 + HALF)
-
-
-@gluon.jit
-def await_half(ring, step, HALF: gl.constexpr):
-    mbarrier.wait(filled_barrier(ring, step, HALF), phase_of(ring, step))
+def wait_for_tiles(pipeline, step):
+    """For the tensor cores, which read shared memory through the asynchronous proxy."""
+    wait_full(pipeline, step)
     fence_async_shared()
 
 
 @gluon.jit
-def await_release(ring, step):
-    """The steps before the first count as released."""
-    step += 2 * ring.biases.shape[0]
-    mbarrier.wait(ring.released.index(stage_of(ring, step)), phase_of(ring, step))
-
-
-@gluon.jit
-def release_first_half(ring):
-    signal(ring.released.index(1))
-
-
-@gluon.jit
-def await_first_half_released(ring, step):
-    mbarrier.wait(ring.released.index(1), step & 1)
-
-
-@gluon.jit
 def start_loading_queries(
-    q, first_head, heads, head_stride, BLOCK_H: gl.constexpr, HAS_ROPE: gl.constexpr
+    queries, token, first_head, heads, BLOCK_H: gl.constexpr, HAS_ROPE: gl.constexpr
 ):
-    """Returns the latent tiles and the rope tile. `await_queries` completes them."""
-    dtype: gl.constexpr = q.dtype.element_ty
-    tiles = gl.allocate_shared_memory(dtype, [GROUPS, BLOCK_H, GROUP], TILE_LAYOUT)
+    """Returns the latent tiles and the rope tile. `wait_for_queries` completes them."""
+    dtype: gl.constexpr = queries.q.dtype.element_ty
+    tiles = gl.allocate_shared_memory(dtype, [TILES, BLOCK_H, TILE_WIDTH], TILE_LAYOUT)
     rope = gl.allocate_shared_memory(dtype, [BLOCK_H, ROPE], TILE_LAYOUT)
     head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(1, COPY_LAYOUT))[:, None]
-    rows = q + head.to(gl.int64) * head_stride
-    for group in gl.static_range(GROUPS):
-        copy_rows(tiles.index(group), rows + group * GROUP, head < heads)
+    rows = queries.q + token * queries.token_stride + head.to(gl.int64) * queries.head_stride
+    for tile in gl.static_range(TILES):
+        copy_rows(tiles.index(tile), rows + tile * TILE_WIDTH, head < heads)
     if HAS_ROPE:
         copy_rows(rope, rows + LATENT, head < heads)
     async_copy.commit_group()
@@ -137,30 +96,28 @@ def start_loading_queries(
 
 
 @gluon.jit
-def await_queries():
+def wait_for_queries():
     async_copy.wait_group(0)
     fence_async_shared()
     barrier()
 
 
 @gluon.jit
-def scan_slots(selection, first):
-    columns = selection.start + first + gl.arange(0, _SCAN, _FLAT_LAYOUT)
-    return load_slots(selection.indices, columns, selection.end)
+def scan_slots(columns, first):
+    return load_slots(columns, columns.start + first + gl.arange(0, _SCAN, _FLAT_LAYOUT))
 
 
 @gluon.jit
-def count_steps(selection, first_slots):
+def count_steps(cache, columns, first_slots):
     """The steps up to the last valid column. Short requests end in a long run of −1.
 
-    `first_slots` is `scan_slots(selection, 0)`, asked for early so that it has arrived.
+    `first_slots` is `scan_slots(columns, 0)`, asked for early so that it has arrived.
     """
     counts = 1 + gl.arange(0, _SCAN, _FLAT_LAYOUT)
-    last = gl.where(is_valid(first_slots, selection.slot_count), counts, 0)
-    for first in range(_SCAN, selection.end - selection.start, _SCAN):
-        valid = is_valid(scan_slots(selection, first), selection.slot_count)
-        last = gl.where(valid, first + counts, last)
-    steps = (gl.max(last, 0) + ROWS - 1) // ROWS
+    last = gl.where(is_valid(cache, first_slots), counts, 0)
+    for first in range(_SCAN, columns.end - columns.start, _SCAN):
+        last = gl.where(is_valid(cache, scan_slots(columns, first)), first + counts, last)
+    steps = gl.cdiv(gl.max(last, 0), ROWS)
     # Unless ptxas sees that a warp agrees on it, the loops lose their uniform registers.
     return gl.inline_asm_elementwise(_FROM_FIRST_LANE, "=r,r", [steps], gl.int32, True, 1)
 

@@ -1,14 +1,8 @@
 """Looking request positions up in a block table."""
 
-from functools import cache
-
-import torch
 import triton
 import triton.language as tl
 
-from shared_ops.runtime.launch import Launcher
-
-_BLOCK = 512
 _SIZES = ("topk", "requests", "pages", "table_stride", "ids_stride")
 
 
@@ -29,23 +23,3 @@ def mla_positions_to_slots(
     valid = (page >= 0) & (page <= (1 << 31) // PAGE_SIZE - 1)
     slots = tl.where(valid, page.to(tl.int32) * PAGE_SIZE + position % PAGE_SIZE, -1)
     tl.store(out + token * out_stride + columns, slots, mask=columns < topk)
-
-
-@cache
-def _launcher(page_size: int) -> Launcher:
-    return Launcher(mla_positions_to_slots, PAGE_SIZE=page_size, BLOCK=_BLOCK)
-
-
-def positions_to_slots(
-    positions: torch.Tensor,
-    block_table: torch.Tensor,
-    request_ids: torch.Tensor,
-    page_size: int,
-    out: torch.Tensor,
-) -> None:
-    tokens, topk = positions.shape
-    _launcher(page_size)(
-        (tokens, -(-topk // _BLOCK)), positions, block_table, request_ids, out,
-        topk, *block_table.shape, *positions.stride(), *block_table.stride(),
-        request_ids.stride(0), out.stride(0),
-    )  # fmt: skip

@@ -121,7 +121,7 @@ def test_the_tokens_past_a_full_wave(device, backend):
     check(call | {"topk_length": lengths}, backend)
 
 
-def test_parts_are_weighted_by_their_lse(device, backend):
+def test_splits_are_weighted_by_their_share(device, backend):
     """Two rows of 0 and eight of 10, far enough apart to fall to different programs."""
     kv = torch.zeros(2, 1, 576, dtype=BF16, device=device)
     kv[1] = 10
@@ -130,6 +130,39 @@ def test_parts_are_weighted_by_their_lse(device, backend):
     out, _, lse = sparse_mla_attention(q, kv, indices, 1.0, backend=backend)
     assert (out == 8).all()
     assert lse.item() == pytest.approx(math.log(10), abs=1e-5)
+
+
+@pytest.mark.parametrize("heads", [1, 40])
+@pytest.mark.parametrize("gap", [0, 500], ids=["unsplit", "split"])
+def test_tied_huge_logits_keep_their_count(device, backend, heads, gap):
+    """Logits of 10⁸, beside which float32 cannot hold the logarithm of the rows' number."""
+    kv = torch.full((2, 1, 576), 2000, dtype=FP16, device=device)
+    q = torch.full((1, heads, 576), 2000, dtype=FP16, device=device)
+    q[..., 0], kv[1, 0, 0] = 0, 1000
+    indices = ints([[0] * 3 + [-1] * gap + [1]], device)
+    out, _, _ = sparse_mla_attention(q, kv, indices, 576**-0.5, backend=backend)
+    assert (out[..., 0] == 1750).all()
+    assert (out[..., 1:] == 2000).all()
+
+
+@pytest.mark.parametrize("heads", [1, 40])
+@pytest.mark.parametrize("gap", [0, 500], ids=["unsplit", "split"])
+@pytest.mark.parametrize("size", [-(2.0**70), -(2.0**50), 2.0**70])
+def test_logits_beyond_float32_are_right_or_nan(device, backend, heads, gap, size):
+    kv = torch.full((1, 1, 576), size, dtype=BF16, device=device)
+    q = torch.full((1, heads, 576), abs(size), dtype=BF16, device=device)
+    indices = ints([[0] + [-1] * gap + [0]], device)
+    out, _, _ = sparse_mla_attention(q, kv, indices, 1.0, backend=backend)
+    assert (out == size).all() or out.isnan().all()
+
+
+def test_a_rope_beyond_float16_does_not_drop_its_row(device):
+    call = problem(device, 1, 4, dtype=FP16, kv_format="fp8_ds_mla", invalid=0)
+    page, row = divmod(int(call["indices"][0, 0]), 16)
+    call["kv"][page, row, 528:].view(BF16)[0] = -1e5
+    call["q"][..., 512] = 1e-4
+    out, _, _ = sparse_mla_attention(**call, backend="triton")
+    assert out.isnan().all()
 
 
 @pytest.mark.parametrize("heads", [4, 40])

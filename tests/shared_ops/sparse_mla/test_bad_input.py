@@ -23,7 +23,7 @@ def zeros(*shape, dtype=BF16, device=CPU):
         ({"q": None}, "q must be a tensor"),
         ({"kv": zeros(8, 16, 512)}, "kv must have shape"),
         ({"kv": zeros(8, 16, 576, dtype=torch.float16)}, "kv must be torch.bfloat16"),
-        ({"kv": zeros(8, 16, 656, dtype=torch.uint8)}, "kv must be torch.bfloat16"),
+        ({"kv": zeros(8, 16, 656, dtype=torch.uint8)}, "bfloat16 .kv_format is 'plain'"),
         ({"kv": zeros(8, 576, 16).mT}, "kv must have stride 1"),
         ({"kv": zeros(8, 16, 576, device="meta")}, "kv must be on device"),
         ({"kv_format": "fp8_ds_mla"}, "kv must be torch.uint8"),

@@ -18,10 +18,10 @@ pytestmark = pytest.mark.slow
 FORMATS = ("plain", "fp8_ds_mla")
 
 
-def launch_attention(backend, head_counts):
+def launch_attention(backend, head_counts, width=576):
     for kv_format in FORMATS:
         for heads in head_counts:
-            call = problem("cpu", heads=heads, kv_format=kv_format, gap=16)
+            call = problem("cpu", heads=heads, width=width, kv_format=kv_format, gap=16)
             call["topk_length"] = torch.ones(2, dtype=torch.int32)
             sparse_mla_attention(**call, attn_sink=torch.ones(heads), backend=backend)
 
@@ -39,6 +39,11 @@ def launch_every_portable_tiling():
         launch_cache_operators(2, kv_format)
 
 
+def launch_every_hopper_tiling():
+    launch_attention("hopper", [8, 16, 32, 64])
+    launch_attention("hopper", [16, 64], width=512)
+
+
 def launch_batches(backend, token_counts):
     for tokens in token_counts:
         sparse_mla_attention(**problem("cpu", tokens, 16, 512), backend=backend)
@@ -52,10 +57,10 @@ def test_portable_kernels_fit(arch):
 
 @pytest.mark.parametrize("release", TRITON_RELEASES)
 def test_hopper_kernels_fit(release):
-    launches = compile_launches(
-        launch_attention, 90, "hopper", [16, 64], triton_path=path_of_triton(release)
-    )
-    assert {"sparse_mla_narrow", "sparse_mla_wide"} <= {launch.kernel for launch in launches}
+    launches = compile_launches(launch_every_hopper_tiling, 90, triton_path=path_of_triton(release))
+    assert {"sparse_mla_few_heads", "sparse_mla_many_heads"} <= {
+        launch.kernel for launch in launches
+    }
     assert_fit(launches, 90)
 
 

@@ -34,7 +34,7 @@ def test_thousands_of_tokens_of_every_length(device, backend, heads, width):
 
 
 @pytest.mark.parametrize("heads", [16, 64])
-@pytest.mark.parametrize("columns", [(0, 1), (0, 64)], ids=["together", "in two parts"])
+@pytest.mark.parametrize("columns", [(0, 1), (0, 64)], ids=["together", "in two splits"])
 def test_tokens_with_two_slots_keep_the_tolerance(device, backend, kv_format, heads, columns):
     """Nothing averages their rounding errors out: a second one in bfloat16 fails 1 in 100."""
     for _ in range(20):

@@ -1,10 +1,12 @@
-"""The key cache's format, and how a batch's tokens find their keys in it."""
+"""The indexer's pages: all of a page's keys in e4m3, then a float32 power-of-two scale for each.
 
-from typing import NamedTuple
+The cache is uint8 [pages, page_size, dim + 4], but `cache[page, i]` is not key i.
+"""
 
 import torch
 
 from shared_ops.runtime.checks import check_tensor
+from shared_ops.runtime.devices import triton_version
 
 E4M3 = torch.float8_e4m3fn
 SCALE_BYTES = 4
@@ -34,7 +36,7 @@ def check_cache(cache: torch.Tensor, dim: int | None, device: torch.device | Non
 def index_cache_views(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the keys, e4m3 [pages, page_size, dim], and their scales, fp32 [pages, page_size].
 
-    The cache is uint8 [pages, page_size, dim + 4]. A page holds all its keys, then all its scales,
+    `cache` is uint8 [pages, page_size, dim + 4]. A page holds all its keys, then all its scales,
     so `cache[page, i]` is not key i: move single keys through these views.
     """
     check_cache(cache, None, None)
@@ -43,21 +45,11 @@ def index_cache_views(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return keys.view(E4M3).unflatten(1, (page_size, dim)), scales.view(torch.float32)
 
 
-class PagedKeys(NamedTuple):
-    """Token t sees the first `key_counts[t]` keys of row `request_ids[t]` of the block table."""
+if triton_version():
+    import triton
+    import triton.language as tl
 
-    cache: torch.Tensor
-    block_table: torch.Tensor
-    request_ids: torch.Tensor
-    key_counts: torch.Tensor
-    max_keys: int
-
-    @property
-    def capacity(self) -> int:
-        """The most keys that any token can see."""
-        return min(self.max_keys, self.block_table.shape[1] * self.cache.shape[1])
-
-    def of_tokens(self, tokens: slice) -> "PagedKeys":
-        return self._replace(
-            request_ids=self.request_ids[tokens], key_counts=self.key_counts[tokens]
-        )
+    @triton.jit
+    def locate_keys(page, index, PAGE: tl.constexpr, DIM: tl.constexpr):
+        """The addresses of key `index` and of its scale, from that of their page."""
+        return page + index * DIM, (page + PAGE * DIM).to(tl.pointer_type(tl.float32)) + index

@@ -1,17 +1,19 @@
-"""The Triton backend: grids, scratch memory and launches. Importing this module imports Triton."""
+"""The `triton` backend: grids, scratch memory and launches. `hopper` brings its own scorer."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
-from triton import next_power_of_2
 
 from shared_ops.indexer import tuning
+from shared_ops.indexer.call import PagedKeys
+from shared_ops.indexer.kernels.pages import KernelKeys
 from shared_ops.indexer.kernels.quantize import quantize_kernel, write_index_cache_kernel
 from shared_ops.indexer.kernels.scores import indexer_scores_kernel
-from shared_ops.indexer.kernels.topk import topk_round_kernel
-from shared_ops.indexer.layout import PagedKeys
+from shared_ops.indexer.kernels.spans import Queries
+from shared_ops.indexer.kernels.topk import topk_pass_kernel
+from shared_ops.runtime.arithmetic import cdiv, next_power_of_2, round_up
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import Gpu, gpu_of
 from shared_ops.runtime.launch import Launcher
@@ -19,21 +21,23 @@ from shared_ops.runtime.launch import Launcher
 _ROUNDED_PER_PROGRAM = 2048
 _ROW_ALIGNMENT = 32  # scores: a cache line
 
+_NO_CACHE = KernelKeys._make([None] * len(KernelKeys._fields))
+
 # (GPU, heads, dim, page size) -> the scoring kernel
 Scorer = Callable[[Gpu, int, int, int], Launcher]
 
 
-class _Tournament(NamedTuple):
-    """The rounds of top-k over rows of one length, and the layout of a row of their scratch.
+class _TopkPlan(NamedTuple):
+    """The passes of top-k over rows of one length, and the layout of a row of their scratch.
 
-    A row holds the scores, two buffers of candidates that the rounds take in turns, the
+    A row holds the scores, two buffers of candidates that the passes take in turns, the
     positions of those candidates, and a bit for each score.
     """
 
     launch: Launcher
-    rounds: tuple[tuple[int, int, int], ...]  # tiles, source offset, target offset
+    passes: tuple[tuple[int, int, int], ...]  # tiles, source offset, target offset
     positions_offset: int
-    stash_offset: int
+    mask_offset: int
     width: int
 
 
@@ -56,7 +60,7 @@ def quantize_e4m3(
     x, weights = dense_rows(x), None if weights is None else dense_rows(weights)
     launch, block_rows = _rounder(gpu_of(x.device), dim, None)
     launch(
-        (_cdiv(tokens * heads, block_rows),),
+        (cdiv(tokens * heads, block_rows),),
         *(x, weights, values.view(torch.uint8), scales, tokens * heads, heads),
         *(x.stride(0), x.stride(1), 0 if weights is None else weights.stride(0)),
     )
@@ -67,7 +71,7 @@ def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor)
     k = dense_rows(k)
     launch, block_rows = _rounder(gpu_of(k.device), dim, page_size)
     launch(
-        (_cdiv(tokens, block_rows),),
+        (cdiv(tokens, block_rows),),
         *(k, cache, dense_rows(slots), tokens, pages, k.stride(0), cache.stride(0)),
     )
 
@@ -79,19 +83,19 @@ def indexer_scores(
     out: torch.Tensor,
     scorer: Scorer = _portable_scorer,
 ) -> None:
-    _score(scorer, q, weights, _with_dense_rows(keys), 1, out)
+    _score(scorer, q, weights, keys, 1, out)
 
 
 def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor) -> None:
     """The kernel reads aligned rows, so the scores are copied into its scratch memory."""
     width = scores.shape[1]
-    plan = _tournament(gpu_of(out.device), width, out.shape[1], 1)
+    plan = _topk_plan(gpu_of(out.device), width, out.shape[1], 1)
     scratch = _scratch(plan, out)
     rows = scratch.shape[0]
-    parts = (tensor.split(rows) for tensor in (scores, dense_rows(key_counts), out))
-    for some_scores, counts, picked in zip(*parts, strict=True):
+    chunks = (tensor.split(rows) for tensor in (scores, dense_rows(key_counts), out))
+    for some_scores, counts, picked in zip(*chunks, strict=True):
         scratch[: len(counts), :width] = some_scores
-        _select(plan, scratch, picked, None, None, counts, 0, width, 0, 0, 0)
+        _select(plan, scratch, _NO_CACHE._replace(key_counts=counts, capacity=width), False, picked)
 
 
 def indexer_topk(
@@ -102,40 +106,32 @@ def indexer_topk(
     out: torch.Tensor,
     scorer: Scorer = _portable_scorer,
 ) -> None:
-    keys = _with_dense_rows(keys)
-    (tokens, topk), (pages, page_size, _) = out.shape, keys.cache.shape
-    table, capacity = keys.block_table, keys.capacity
-    plan = _tournament(gpu_of(q.device), capacity, topk, page_size)
+    tokens, topk = out.shape
+    plan = _topk_plan(gpu_of(q.device), keys.capacity, topk, keys.cache.shape[1])
     scratch = _scratch(plan, out)
     rows = scratch.shape[0]
-    parts = [(q, weights, keys, out)]  # slicing costs the host more than a launch
+    chunks = [(q, weights, keys, out)]  # slicing costs the host more than a launch
     if rows < tokens:
-        chunks = (slice(start, start + rows) for start in range(0, tokens, rows))
-        parts = [(q[chunk], weights[chunk], keys.of_tokens(chunk), out[chunk]) for chunk in chunks]
-    for queries, head_weights, part, picked in parts:
-        _score(scorer, queries, head_weights, part, topk + 1, scratch)
-        _select(
-            *(plan, scratch, picked, table, part.request_ids, part.key_counts),
-            *(table.shape[0], capacity, table.stride(0), pages, int(as_slots)),
-        )
+        ranges = (slice(start, start + rows) for start in range(0, tokens, rows))
+        chunks = [(q[some], weights[some], keys.of_tokens(some), out[some]) for some in ranges]
+    for queries, head_weights, their_keys, picked in chunks:
+        _score(scorer, queries, head_weights, their_keys, topk + 1, scratch)
+        _select(plan, scratch, _kernel_keys(their_keys), as_slots, picked)
 
 
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+def _kernel_keys(keys: PagedKeys) -> KernelKeys:
+    cache, table = keys.cache, dense_rows(keys.block_table)
+    return KernelKeys(
+        cache, cache.stride(0), cache.shape[0], table, table.stride(0), table.shape[0],
+        dense_rows(keys.request_ids), dense_rows(keys.key_counts), keys.capacity,
+    )  # fmt: skip
 
 
-def _with_dense_rows(keys: PagedKeys) -> PagedKeys:
-    cache, table, request_ids, key_counts, max_keys = keys
-    return PagedKeys(
-        cache, dense_rows(table), dense_rows(request_ids), dense_rows(key_counts), max_keys
-    )
-
-
-def _scratch(plan: _Tournament, out: torch.Tensor) -> torch.Tensor:
+def _scratch(plan: _TopkPlan, out: torch.Tensor) -> torch.Tensor:
     """Rows for all the tokens, or for an even share of them."""
     tokens = out.shape[0]
-    chunks = _cdiv(tokens, max(1, tuning.SCRATCH_BYTES // (4 * plan.width)))
-    return out.new_empty((_cdiv(tokens, chunks), plan.width), dtype=torch.float32)
+    chunks = cdiv(tokens, max(1, tuning.SCRATCH_BYTES // (4 * plan.width)))
+    return out.new_empty((cdiv(tokens, chunks), plan.width), dtype=torch.float32)
 
 
 def _score(
@@ -146,56 +142,51 @@ def _score(
     min_keys: int,
     out: torch.Tensor,
 ) -> None:
-    cache, table, request_ids, key_counts, _ = keys
-    (tokens, heads, dim), (pages, page_size, _) = q.shape, cache.shape
+    (tokens, heads, dim), (pages, page_size, _) = q.shape, keys.cache.shape
     if pages == 0:  # the kernel reads page 0 in place of an absent one
         out.fill_(float("-inf"))
         return
-    gpu, capacity = gpu_of(q.device), keys.capacity
-    launch = scorer(gpu, heads, dim, page_size)
-    splits, min_tiles = tuning.score_splits(gpu, tokens, capacity)
+    gpu = gpu_of(q.device)
+    splits, min_tiles = tuning.score_splits(gpu, tokens, keys.capacity)
     q, weights = dense_rows(q.view(torch.uint8)), dense_rows(weights)
-    launch(
-        (tokens, splits),
-        *(q, weights, cache, table, request_ids, key_counts, out),
-        *(tokens, table.shape[0], capacity, table.stride(0), pages, min_keys, out.stride(0)),
-        *(min_tiles, q.stride(0), q.stride(1), weights.stride(0), cache.stride(0)),
-    )
+    queries = Queries(q, *q.stride()[:2], weights, weights.stride(0))
+    scorer(gpu, heads, dim, page_size)(
+        (tokens, splits), queries, _kernel_keys(keys), out, out.stride(0),
+        tokens, min_keys, min_tiles,
+    )  # fmt: skip
 
 
 def _select(
-    plan: _Tournament, scratch: torch.Tensor, out: torch.Tensor, *rows: torch.Tensor | int | None
+    plan: _TopkPlan, scratch: torch.Tensor, keys: KernelKeys, as_slots: bool, out: torch.Tensor
 ) -> None:
-    """`rows` are the kernel's arguments from `table` to `as_slots`."""
     tokens, topk = out.shape
-    to_fill_gpu = _cdiv(2 * gpu_of(out.device).multiprocessors, tokens)
-    for index, (tiles, source, target) in enumerate(plan.rounds):
+    to_fill_gpu = cdiv(2 * gpu_of(out.device).multiprocessors, tokens)
+    for index, (tiles, source, target) in enumerate(plan.passes):
         plan.launch(
-            (tokens, min(tiles, to_fill_gpu)),
-            *(scratch, out, *rows, index, topk, out.stride(0)),
-            *(plan.width, source, target, plan.positions_offset, plan.stash_offset),
-        )
+            (tokens, min(tiles, to_fill_gpu)), scratch, out, keys, int(as_slots), index, topk,
+            out.stride(0), plan.width, source, target, plan.positions_offset, plan.mask_offset,
+        )  # fmt: skip
 
 
 @lru_cache(maxsize=256)
-def _tournament(gpu: Gpu, capacity: int, topk: int, page_size: int) -> _Tournament:
+def _topk_plan(gpu: Gpu, capacity: int, topk: int, page_size: int) -> _TopkPlan:
     launch, tile = _selector(gpu, next_power_of_2(topk), page_size)
-    tiles = max(1, _cdiv(capacity, tile))
-    first = _cdiv(max(1, capacity), _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    buffer = _cdiv(tiles * topk, _ROW_ALIGNMENT) * _ROW_ALIGNMENT if tiles > 1 else 0
-    rounds = [(tiles, 0, first)]
+    tiles = max(1, cdiv(capacity, tile))
+    first = round_up(max(1, capacity), _ROW_ALIGNMENT)
+    buffer = round_up(tiles * topk, _ROW_ALIGNMENT) if tiles > 1 else 0
+    passes = [(tiles, 0, first)]
     while tiles > 1:
-        tiles, source = _cdiv(tiles * topk, tile), rounds[-1][2]
-        rounds.append((tiles, source, first + buffer if source == first else first))
-    stash = first + 4 * buffer
-    return _Tournament(launch, tuple(rounds), 2 * buffer, stash, stash + rounds[0][0] * tile // 32)
+        tiles, source = cdiv(tiles * topk, tile), passes[-1][2]
+        passes.append((tiles, source, first + buffer if source == first else first))
+    masks = first + 4 * buffer
+    return _TopkPlan(launch, tuple(passes), 2 * buffer, masks, masks + passes[0][0] * tile // 32)
 
 
 @cache
 def _selector(gpu: Gpu, padded_topk: int, page_size: int) -> tuple[Launcher, int]:
     tile, warps = tuning.topk_tiles(gpu, padded_topk)
     launch = Launcher(
-        topk_round_kernel,
+        topk_pass_kernel,
         PAGE=page_size,
         TILE=tile,
         SMALL_TILE=tile // 4,

@@ -1,0 +1,77 @@
+"""The latent cache as a kernel receives it. Importing this module imports Triton."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from shared_ops.formats.page import PageFormat
+from shared_ops.runtime.checks import dense_rows
+from shared_ops.runtime.devices import gpu_of
+
+_constant = cache(tl.constexpr)
+
+
+class KernelCache(NamedTuple):
+    """One cache and the slots that each token names in it, as one kernel argument.
+
+    Pass it on whole. Triton turns the constants of a tuple into tensors when it is assigned.
+    """
+
+    kv: Any
+    slot_count: Any
+    page_stride: Any
+    row_stride: Any
+    indices: Any  # [tokens, topk]
+    indices_stride: Any
+    topk: Any
+    lengths: Any  # [tokens], or None
+    format: Any  # its DeviceCode
+    PAGE_SIZE: Any
+    NATIVE_E4M3: Any
+
+    UNSPECIALIZED = ("slot_count", "indices", "indices_stride", "topk", "lengths")
+
+
+def kernel_cache(
+    kv: torch.Tensor,
+    page_format: PageFormat,
+    indices: torch.Tensor,
+    lengths: torch.Tensor | None = None,
+) -> KernelCache:
+    slot_count, page_size, page_stride, row_stride = page_format.paging(kv)
+    indices = indices if indices.shape[-1] == 1 else dense_rows(indices)
+    return KernelCache(
+        kv, slot_count, page_stride, row_stride,
+        indices, indices.stride(0), indices.shape[-1],
+        None if lengths is None else dense_rows(lengths),
+        page_format.device_code, _constant(page_size), _constant(gpu_of(kv.device).converts_e4m3),
+    )  # fmt: skip
+
+
+class Rows(NamedTuple):
+    """Where some slots lie. The compiler drops the fields that a format does not use."""
+
+    start: Any  # the address of kv[page, index]
+    page: Any  # that of kv[page]
+    index: Any
+    valid: Any
+
+
+@triton.jit
+def is_valid(cache, slots):
+    return (slots >= 0) & (slots < cache.slot_count)
+
+
+@triton.jit
+def locate(cache, slots):
+    valid = is_valid(cache, slots)
+    slots = slots.to(tl.uint32)
+    index = slots % cache.PAGE_SIZE
+    page = (slots // cache.PAGE_SIZE).to(tl.int64) * cache.page_stride
+    start = page
+    if cache.PAGE_SIZE > 1:
+        start += index.to(tl.int64) * cache.row_stride
+    return Rows(cache.kv + start, cache.kv + page, index, valid)

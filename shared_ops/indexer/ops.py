@@ -1,0 +1,299 @@
+"""The indexer's public functions: checks, allocation and dispatch."""
+
+import torch
+
+from shared_ops.formats.index_page import E4M3, check_cache
+from shared_ops.indexer.backends import (
+    INDEXER_SCORES,
+    INDEXER_TOPK,
+    QUANTIZE_E4M3,
+    TOPK_POSITIONS,
+    WRITE_INDEX_CACHE,
+)
+from shared_ops.indexer.call import PagedKeys
+from shared_ops.runtime.checks import (
+    INDEX_DTYPES,
+    INT32,
+    check_dense_rows,
+    check_int,
+    check_is_tensor,
+    check_tensor,
+)
+from shared_ops.runtime.dispatch import FLOAT_DTYPES
+from shared_ops.runtime.gradients import forward_only
+from shared_ops.runtime.torch_ops import opaque_op
+
+# One token's scores must fit in the scratch memory, with room to spare.
+MAX_KEYS = 1 << 24
+_MAX_SLOTS = 1 << 31
+_FLOAT32 = (torch.float32,)
+
+
+@forward_only
+def quantize_e4m3(
+    x: torch.Tensor, *, backend: str | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round each row to e4m3, under the smallest power-of-two scale that brings it within range.
+
+    Args:
+        x: [..., dim]. A row that holds NaN or an infinity comes back as zeros with a NaN scale.
+        backend: a backend's name, or None for the fastest that supports the call.
+
+    Returns:
+        The e4m3 values, and float32 scales [...] to multiply each row by.
+    """
+    check_is_tensor("x", x)
+    check_tensor("x", x, (*("rows",) * (x.ndim - 1), "dim"), FLOAT_DTYPES)
+    _check_has_columns("x", x)
+    return _quantize_rows(x, None, backend)
+
+
+@forward_only
+def quantize_index_queries(
+    q: torch.Tensor, weights: torch.Tensor, *, backend: str | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round the indexer's queries as `quantize_e4m3` does, and fold their scales into the weights.
+
+    Args:
+        q: [tokens, heads, dim].
+        weights: [tokens, heads], each head's share of a score.
+        backend: a backend's name, or None for the fastest that supports the call.
+
+    Returns:
+        q in e4m3, and the weights in float32: the first two arguments of `indexer_topk`.
+    """
+    check_tensor("q", q, ("tokens", "heads", "dim"), FLOAT_DTYPES)
+    _check_has_columns("q", q)
+    check_tensor("weights", weights, tuple(q.shape[:2]), FLOAT_DTYPES, q.device)
+    return _quantize_rows(q, weights, backend)
+
+
+@forward_only
+def write_index_cache(
+    k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *, backend: str | None = None
+) -> None:
+    """Round each token's key as `quantize_e4m3` does, and store it in its slot.
+
+    Args:
+        k: [tokens, dim].
+        cache: uint8 [pages, page_size, dim + 4], written in place.
+        slots: int32 or int64 [tokens]. One outside the cache is skipped. No other may repeat.
+        backend: a backend's name, or None for the fastest that supports the call.
+    """
+    check_tensor("k", k, ("tokens", "dim"), FLOAT_DTYPES)
+    check_cache(cache, k.shape[1], k.device)
+    check_tensor("slots", slots, (k.shape[0],), INDEX_DTYPES, k.device)
+    _write_index_cache(k, cache, slots, backend)
+
+
+def _check_has_columns(name: str, x: torch.Tensor) -> None:
+    if x.shape[-1] == 0:
+        raise ValueError(f"{name} must have at least one value in its last dimension")
+
+
+def _quantize_rows(
+    x: torch.Tensor, weights: torch.Tensor | None, backend: str | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values = x.new_empty(x.shape, dtype=E4M3)
+    scales = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    _quantize(x, weights, values, scales, backend)
+    return values, scales
+
+
+@opaque_op("quantize_e4m3", mutates=("values", "scales"))
+def _quantize(
+    x: torch.Tensor,
+    weights: torch.Tensor | None,
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    backend: str | None,
+) -> None:
+    run = QUANTIZE_E4M3.select(backend, x.device, x.dtype, dim=x.shape[-1])
+    if x.numel():
+        rows = x if x.ndim == 3 else x.reshape(-1, 1, x.shape[-1])
+        run(rows, weights, values.view(rows.shape), scales.view(rows.shape[:2]))
+
+
+@opaque_op("write_index_cache", mutates=("cache",))
+def _write_index_cache(
+    k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, backend: str | None
+) -> None:
+    run = WRITE_INDEX_CACHE.select(backend, k.device, k.dtype, dim=k.shape[1])
+    if k.numel() and cache.numel():
+        run(k, cache, slots)
+
+
+@forward_only
+def indexer_scores(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    request_ids: torch.Tensor,
+    key_counts: torch.Tensor,
+    *,
+    max_keys: int,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Σ over heads of weight · relu(q · k), for each key that a token sees.
+
+    Args:
+        q, weights: e4m3 [tokens, heads, dim] and float32 [tokens, heads], as
+            `quantize_index_queries` gives them.
+        cache: uint8 [pages, page_size, dim + 4], as `write_index_cache` fills it.
+        block_table: [requests, pages], each request's pages.
+        request_ids: [tokens], each token's row of the table. Outside it (−1, say), it sees no key.
+        key_counts: [tokens], how many of its request's first keys each token sees.
+        max_keys: a bound on `key_counts` that the host knows. Larger counts are cut to it.
+        backend: a backend's name, or None for the fastest that supports the call.
+
+    Returns:
+        float32 [tokens, max_keys]. Unseen keys, and pages outside the cache, score −inf.
+    """
+    _check_batch(q, weights, PagedKeys(cache, block_table, request_ids, key_counts, max_keys))
+    out = weights.new_full((q.shape[0], max_keys), float("-inf"))
+    _indexer_scores(q, weights, cache, block_table, request_ids, key_counts, out, backend)
+    return out
+
+
+@forward_only
+def topk_positions(
+    scores: torch.Tensor,
+    key_counts: torch.Tensor,
+    topk: int,
+    *,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Where each row's highest scores stand. Of equal ones the earliest wins; NaN counts as −inf.
+
+    Args:
+        scores: float32 [tokens, keys].
+        key_counts: [tokens], how many of each row's first scores count.
+        topk: how many to pick.
+        out: where to put the result. It must overlap no other argument.
+        backend: a backend's name, or None for the fastest that supports the call.
+
+    Returns:
+        int32 [tokens, topk]: min(topk, key count) positions in ascending order, then −1.
+    """
+    check_tensor("scores", scores, ("tokens", "keys"), _FLOAT32)
+    _check_key_limit("the width of scores", scores.shape[1])
+    check_tensor("key_counts", key_counts, (scores.shape[0],), INDEX_DTYPES, scores.device)
+    out = _checked_output(out, scores, topk)
+    _topk_positions(scores, key_counts, out, backend)
+    return out
+
+
+@forward_only
+def indexer_topk(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    request_ids: torch.Tensor,
+    key_counts: torch.Tensor,
+    topk: int,
+    *,
+    max_keys: int,
+    as_slots: bool = False,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`topk_positions` of `indexer_scores`, in under 512 MB of scratch memory at any length.
+
+    Args:
+        q, weights, cache, block_table, request_ids, key_counts: as for `indexer_scores`. Prefills
+            and decodes mix freely.
+        topk, out: as for `topk_positions`.
+        max_keys: a bound on `key_counts` that the host knows: under a CUDA graph, the context
+            length.
+        as_slots: give cache slots in place of positions, and −1 for a page outside the cache.
+        backend: a backend's name, or None for the fastest that supports the call.
+    """
+    _check_batch(q, weights, PagedKeys(cache, block_table, request_ids, key_counts, max_keys))
+    if as_slots and cache.shape[0] * cache.shape[1] > _MAX_SLOTS:
+        raise ValueError(f"as_slots needs a cache of at most {_MAX_SLOTS} slots, to fit int32")
+    out = _checked_output(out, q, topk)
+    _indexer_topk(
+        q, weights, cache, block_table, request_ids, key_counts, max_keys, as_slots, out, backend
+    )
+    return out
+
+
+def _check_batch(q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys) -> None:
+    check_tensor("q", q, ("tokens", "heads", "dim"), (E4M3,))
+    (tokens, heads, dim), device = q.shape, q.device
+    if heads == 0:
+        raise ValueError("q must have at least one head")
+    check_tensor("weights", weights, (tokens, heads), _FLOAT32, device)
+    check_cache(keys.cache, dim, device)
+    check_tensor("block_table", keys.block_table, ("requests", "pages"), INDEX_DTYPES, device)
+    check_tensor("request_ids", keys.request_ids, (tokens,), INDEX_DTYPES, device)
+    check_tensor("key_counts", keys.key_counts, (tokens,), INDEX_DTYPES, device)
+    check_int("max_keys", keys.max_keys, 0)
+    _check_key_limit("max_keys", keys.max_keys)
+
+
+def _check_key_limit(name: str, keys: int) -> None:
+    if keys > MAX_KEYS:
+        raise ValueError(f"{name} must be at most {MAX_KEYS}; got {keys}")
+
+
+def _checked_output(out: torch.Tensor | None, rows: torch.Tensor, topk: int) -> torch.Tensor:
+    check_int("topk", topk, 1)
+    if out is None:
+        return rows.new_empty((rows.shape[0], topk), dtype=torch.int32)
+    check_tensor("out", out, (rows.shape[0], topk), INT32, rows.device)
+    check_dense_rows("out", out)
+    return out
+
+
+def _traits(q: torch.Tensor, cache: torch.Tensor) -> dict[str, int]:
+    offsets = q.data_ptr() | q.stride(0) | q.stride(1) | cache.data_ptr() | cache.stride(0)
+    _, heads, dim = q.shape
+    return {"heads": heads, "dim": dim, "page_size": cache.shape[1], "aligned": offsets % 16 == 0}
+
+
+@opaque_op("indexer_scores", mutates=("out",))
+def _indexer_scores(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    request_ids: torch.Tensor,
+    key_counts: torch.Tensor,
+    out: torch.Tensor,
+    backend: str | None,
+) -> None:
+    run = INDEXER_SCORES.select(backend, q.device, q.dtype, **_traits(q, cache))
+    if out.numel():
+        run(q, weights, PagedKeys(cache, block_table, request_ids, key_counts, out.shape[1]), out)
+
+
+@opaque_op("topk_positions", mutates=("out",))
+def _topk_positions(
+    scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor, backend: str | None
+) -> None:
+    run = TOPK_POSITIONS.select(backend, scores.device, scores.dtype, topk=out.shape[1])
+    if out.numel():
+        run(scores, key_counts, out)
+
+
+@opaque_op("indexer_topk", mutates=("out",))
+def _indexer_topk(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    request_ids: torch.Tensor,
+    key_counts: torch.Tensor,
+    max_keys: int,
+    as_slots: bool,
+    out: torch.Tensor,
+    backend: str | None,
+) -> None:
+    run = INDEXER_TOPK.select(backend, q.device, q.dtype, **_traits(q, cache), topk=out.shape[1])
+    if out.numel():
+        keys = PagedKeys(cache, block_table, request_ids, key_counts, max_keys)
+        run(q, weights, keys, as_slots, out)

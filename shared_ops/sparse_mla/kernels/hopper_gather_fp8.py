@@ -1,0 +1,123 @@
+"""The producer of the sm90 kernels for fp8_ds_mla rows.
+
+It widens the e4m3 values to bfloat16 without their scales, which is exact, and puts the scales
+beside them in the ring. With RATIOS, it also stores each tile's scale over the next one's.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from shared_ops.formats import fp8_ds_mla
+from shared_ops.runtime.gluon_compat import barrier
+from shared_ops.runtime.pipeline import acquire, commit_copies, commit_stores
+from shared_ops.sparse_mla.kernels.hopper_gather import row_layout, rows_of, slots_of, store_biases
+from shared_ops.sparse_mla.kernels.hopper_ring import ROWS, TILE_WIDTH, TILES, copy_rows, tile_of
+
+_SCALE_GROUP = gl.constexpr(fp8_ds_mla.SCALE_GROUP)
+_SCALES_OFFSET = gl.constexpr(fp8_ds_mla.SCALES_OFFSET)
+_ROPE_OFFSET = gl.constexpr(fp8_ds_mla.ROPE_OFFSET)
+
+# fp8 bytes move four to a word. Reading them in another order than they were copied in, from
+# rows whose halves alternate, keeps both that and the widened stores free of bank conflicts.
+_STAGED_WORDS = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
+_LEAST_SCALE = gl.constexpr(1e-20)  # stands in for zero in a ratio of scales
+
+# Four e4m3 bytes to four bfloat16: spread the bytes with their signs, shift them into place, and
+# multiply by 2¹²⁰, the difference of the exponent biases.
+_WIDEN = gl.constexpr("""{
+.reg .b32 low, high, bias;
+prmt.b32 low, $4, 0, 0x9180;
+prmt.b32 high, $4, 0, 0xB3A2;
+shl.b32 low, low, 4;
+shl.b32 high, high, 4;
+and.b32 low, low, 0x87F087F0;
+and.b32 high, high, 0x87F087F0;
+mov.b32 bias, 0x7B807B80;
+mul.rn.bf16x2 low, low, bias;
+mul.rn.bf16x2 high, high, bias;
+mov.b32 {$0, $1}, low;
+mov.b32 {$2, $3}, high;
+}""")
+
+
+@gluon.jit
+def gather_fp8_ds_mla(ring, cache, columns, steps, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr):
+    """The next step's bytes arrive in shared memory while this step's are widened.
+
+    Plain loads would pass through the L1 cache, which what is left of it cannot hold.
+    """
+    gl.static_assert(_SCALE_GROUP == TILE_WIDTH, "the ring holds one scale for each tile of a row")
+    staged = gl.allocate_shared_memory(gl.int32, [TILES, ROWS, TILE_WIDTH // 4], _STAGED_WORDS)
+    rows, valid = rows_of(cache, slots_of(columns, 0))
+    _fetch_bytes(staged, rows, valid)
+    scales, following = _load_scales(rows, valid)
+    slots = slots_of(columns, 1)
+    for step in range(steps):
+        stage = acquire(ring.whole, step)
+        store_biases(ring, stage, valid)
+        if HAS_ROPE:
+            ropes = (rows + _ROPE_OFFSET).to(gl.pointer_type(gl.bfloat16))
+            copy_rows(ring.ropes.index(stage), ropes, valid[:, None])
+        _store_scales(ring, stage, scales, following, RATIOS)
+        # Before the next fetch, or the barriers would wait for that too.
+        commit_copies(ring.first_half, stage)
+        commit_copies(ring.whole, stage)
+        async_copy.wait_group(0)
+        barrier()
+        words = ()
+        for tile in gl.static_range(TILES):
+            words += (staged.index(tile).load(row_layout(4, 4, gl.num_warps())),)
+        barrier()
+        rows, valid = rows_of(cache, slots)
+        _fetch_bytes(staged, rows, valid)
+        scales, following = _load_scales(rows, valid)
+        slots = slots_of(columns, step + 2)
+        for tile in gl.static_range(2):
+            tile_of(ring, step, tile).store(_widen(words[tile]))
+        commit_stores(ring.first_half, stage)
+        if ring.tiles.shape[0] < 2 * TILES:
+            acquire(ring.whole, step + 1)  # the step before has left the other two tiles
+        for tile in gl.static_range(2, TILES):
+            tile_of(ring, step, tile).store(_widen(words[tile]))
+        commit_stores(ring.whole, stage)
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _fetch_bytes(staged, rows, valid):
+    by_words: gl.constexpr = row_layout(4, 8, gl.num_warps())
+    words = gl.convert_layout(rows.to(gl.pointer_type(gl.int32)), by_words, assert_trivial=True)
+    wanted = gl.convert_layout(valid[:, None], by_words, assert_trivial=True)
+    for tile in gl.static_range(TILES):
+        copy_rows(staged.index(tile), words + tile * TILE_WIDTH // 4, wanted)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _load_scales(rows, valid):
+    """Each tile's scale, and the next tile's or 1."""
+    by_scales: gl.constexpr = row_layout(1, 8, gl.num_warps())
+    scales = (rows + _SCALES_OFFSET).to(gl.pointer_type(gl.float32))
+    tiles = gl.arange(0, TILES, gl.SliceLayout(0, by_scales))[None, :]
+    scales = gl.convert_layout(scales, by_scales, assert_trivial=True) + tiles
+    wanted = gl.convert_layout(valid[:, None], by_scales, assert_trivial=True)
+    return gl.load(scales, wanted, 1.0), gl.load(scales + 1, wanted & (tiles + 1 < TILES), 1.0)
+
+
+@gluon.jit
+def _store_scales(ring, stage, scales, following, RATIOS: gl.constexpr):
+    ring.scales.index(stage).store(scales.permute(1, 0))
+    if RATIOS:
+        scales = gl.where(gl.abs(scales) < _LEAST_SCALE, _LEAST_SCALE, scales)
+        following = gl.where(gl.abs(following) < _LEAST_SCALE, _LEAST_SCALE, following)
+        ring.ratios.index(stage).store((scales / following).permute(1, 0))
+
+
+@gluon.jit
+def _widen(words):
+    a, b, c, d = gl.inline_asm_elementwise(
+        _WIDEN, "=h,=h,=h,=h,r", [words],
+        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), is_pure=True, pack=1,
+    )  # fmt: skip
+    return gl.join(gl.join(a, c), gl.join(b, d)).reshape([ROWS, TILE_WIDTH])
