@@ -1,4 +1,4 @@
-"""For each scene: starts a real server, prints its answer and the operators that ran, stops it."""
+"""For each scene: starts a real server, checks its answer and the operators that ran, stops it."""
 
 import argparse
 import os
@@ -7,6 +7,9 @@ import sys
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+
+from demo.progress import show, waiting
+from twinhull.tables import print_table
 
 
 def main() -> None:
@@ -20,21 +23,29 @@ def main() -> None:
     # Servers have their own session, so only unwinding stops them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    from demo.scenes import SCENES, perform
+    print(f"Small models, served by {arguments.engine} with twinhull")
+    with waiting("loading", "torch and transformers"):
+        from demo.scenes import SCENES, perform
 
-    engine = import_module(f"demo.{arguments.engine}")
+        engine = import_module(f"demo.{arguments.engine}")
     if unknown := [name for name in arguments.scenes if name not in engine.SCENES]:
         parser.error(f"no scene {unknown[0]!r}; choose from {', '.join(engine.SCENES)}")
     scenes = SCENES | getattr(engine, "OWN_SCENES", {})
-    failed = []
-    for name in arguments.scenes or engine.SCENES:
+    chosen = arguments.scenes or engine.SCENES
+    rows, failures = [], 0
+    for number, name in enumerate(chosen, 1):
+        print(f"\n[{number}/{len(chosen)}] {scenes[name].title}", flush=True)
         try:
-            perform(scenes[name], partial(engine.serve, name))
+            rows.append((name, "ok", perform(scenes[name], partial(engine.serve, name))))
         except (AssertionError, OSError, RuntimeError) as error:  # the next may need no download
-            print(f"  FAILED: {error}", flush=True)
-            failed.append(name)
-    if failed:
-        sys.exit(f"\nFailed: {', '.join(failed)}")
+            show("FAILED", error)
+            rows.append((name, "FAILED", str(error).partition("\n")[0]))
+            failures += 1
+    print()
+    print_table("Summary", ("Scene", "Result", "Detail"), rows)
+    if failures:
+        sys.exit(f"{failures} of {len(rows)} scenes failed. `twinhull doctor` may say why.")
+    print("Next: `twinhull plan MODEL --gpu NAME --gpus N` prints the command for your model.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """What the demo asks of each model. Every answer is checked, so a broken install cannot pass."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from demo.progress import show, waiting
 from testbed.cases import jet_nemotron, smollm, smolvlm, sparse_mla, sparse_mla_reference
 from testbed.logprobs import logprob_errors
 from testbed.server import Server
@@ -19,54 +21,52 @@ SPARSE_FAMILY = "glm_moe_dsa"
 class Scene:
     title: str
     checkpoint: Callable[[], Path]
-    play: Callable[[Server], None]
+    play: Callable[[Server], str]  # returns what it found, and raises if that is wrong
     operator: str | None = None  # one of ours that must have run
 
 
-def show(label: str, text: object) -> None:
-    print(f"  {label:<11}{text}", flush=True)
+def gap(error: float, reference: str) -> str:
+    """A model with random weights says nothing readable, so this is its whole result."""
+    return f"log-probabilities within {error:.1e} of {reference}"
 
 
-def _expect(words: tuple[str, ...], answer: str) -> None:
+def _chat_about(server: Server, question: str, content: object, words: tuple[str, ...]) -> str:
+    with waiting("question", question):
+        answer = server.chat(content, max_tokens=24)
     show("answer", answer.strip())
     if missing := [word for word in words if word.lower() not in answer.lower()]:
         raise AssertionError(f"the answer does not mention {' or '.join(missing)}")
+    return f"the answer mentions {' and '.join(words)}"
 
 
-def _chat(server: Server) -> None:
-    show("question", smollm.QUESTION)
-    _expect((smollm.EXPECTED_WORD,), server.chat(smollm.QUESTION, max_tokens=24))
+def _chat(server: Server) -> str:
+    return _chat_about(server, smollm.QUESTION, smollm.QUESTION, (smollm.EXPECTED_WORD,))
 
 
-def _sparse_mla(server: Server) -> None:
-    prompt = sparse_mla_reference.prompts(SPARSE_FAMILY)[0]
-    show("prompt", f"{len(prompt)} random words; each attends to its top {sparse_mla.TOPK}")
-    answer = server.complete(prompt, sparse_mla_reference.NEW_TOKENS, prompt_logprobs=True)
-    show("answer", " ".join(f"w{token}" for token in answer.tokens))
+def _sparse_mla(server: Server) -> str:
+    with waiting("prompt", f"random tokens, each of which attends to its top {sparse_mla.TOPK}"):
+        prompt = sparse_mla_reference.prompts(SPARSE_FAMILY)[0]
+        answer = server.complete(prompt, sparse_mla_reference.NEW_TOKENS, prompt_logprobs=True)
     errors = logprob_errors(answer, sparse_mla_reference.reference(SPARSE_FAMILY, answer.sequence))
-    show("check", f"log-probabilities are {errors.mean():.1e} from transformers' on average")
-    if ON_GPU:
+    if ON_GPU:  # near-ties swap in bf16, so only the mean has a bound
         sparse_mla_reference.assert_close(SPARSE_FAMILY, [answer])
-    else:
-        sparse_mla_reference.assert_matches(SPARSE_FAMILY, answer)
+        return gap(float(errors.mean()), "transformers', on average")
+    sparse_mla_reference.assert_matches(SPARSE_FAMILY, answer)
+    return gap(float(errors.max()), "transformers'")
 
 
-def _jet(server: Server) -> None:
+def _jet(server: Server) -> str:
     prompt = jet_nemotron.PROMPTS[-1]
-    show("prompt", f"{len(prompt)} tokens")
-    answer = server.complete(prompt, jet_nemotron.NEW_TOKENS)
-    show("answer", f"tokens {answer.tokens}")
+    with waiting("prompt", f"{len(prompt)} random tokens"):
+        answer = server.complete(prompt, jet_nemotron.NEW_TOKENS)
     if ON_GPU:
-        error, _ = jet_nemotron.assert_reproduces_in_bf16([answer])
-    else:
-        error = jet_nemotron.assert_reproduces([answer])
-    show("check", f"log-probabilities are within {error:.1e} of the reference's")
+        return gap(jet_nemotron.assert_reproduces_in_bf16([answer])[0], "the float32 formulas'")
+    return gap(jet_nemotron.assert_reproduces([answer]), "the authors' code's")
 
 
-def _vision(server: Server) -> None:
+def _vision(server: Server) -> str:
     show("picture", "a red disc on white, drawn just now")
-    show("question", smolvlm.QUESTION)
-    _expect(smolvlm.EXPECTED_WORDS, server.chat(smolvlm.message_content(), max_tokens=24))
+    return _chat_about(server, smolvlm.QUESTION, smolvlm.message_content(), smolvlm.EXPECTED_WORDS)
 
 
 SCENES = {
@@ -92,12 +92,14 @@ SCENES = {
 }
 
 
-def perform(scene: Scene, serve: Callable[[Path], Server]) -> None:
-    print(f"\n{scene.title}", flush=True)
-    server = serve(scene.checkpoint())
-    show("starting", f"{server.url} (a minute or so)")
-    with server:
-        scene.play(server)
+def perform(scene: Scene, serve: Callable[[Path], Server]) -> str:
+    with waiting("model", "downloading or generating"):
+        model = scene.checkpoint()
+    with ExitStack() as stack:
+        with waiting("server", "starting, which can take a minute"):
+            server = stack.enter_context(serve(model))
+        result = scene.play(server)
+        show("check", result)
         usage = sorted(server.usage())
         ran = ", ".join(f"{operator} ({backend})" for operator, backend in usage)
         show("operators", ran or "none of twinhull's: the engine has its own for this model")
@@ -106,3 +108,4 @@ def perform(scene: Scene, serve: Callable[[Path], Server]) -> None:
         if not server.stop():
             raise AssertionError("the server did not stop by itself")
     show("stopped", "cleanly")
+    return result

@@ -6,7 +6,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from demo.scenes import ON_GPU, Scene, show
+from demo.progress import waiting
+from demo.scenes import ON_GPU, Scene, gap
 from testbed import pictures
 from testbed.cases import qwen2_5_vl
 from testbed.server import Server
@@ -32,12 +33,11 @@ def _vision_checkpoint() -> Path:
     return qwen2_5_vl.write_checkpoint(_SCRATCH.name)
 
 
-def _vision(server: Server) -> None:
-    show("pictures", "two of noise, in different sizes")
-    answer = pictures.ask(server, _vision_checkpoint())
-    show("answer", f"tokens {answer.tokens}")
+def _vision(server: Server) -> str:
+    with waiting("pictures", "two of noise, in different sizes"):
+        answer = pictures.ask(server, _vision_checkpoint())
     error = pictures.check(_vision_checkpoint(), answer, getattr(torch, _DTYPE))
-    show("check", f"log-probabilities are within {error:.1e} of transformers'")
+    return gap(error, "transformers'")
 
 
 # SGLang runs SmolVLM's tower in transformers, where no attention backend reaches it.

@@ -1,5 +1,6 @@
 """`python -m demo`. Its other scenes repeat what the Jet-Nemotron and encoder tests serve."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,7 @@ def test_it_chats_and_serves_sparse_mla():
     assert "Paris" in result.stdout
     assert "sparse_mla_attention (" in result.stdout
     assert result.stdout.count("cleanly") == 2
+    assert re.search(r"\[2/2\] Sparse MLA.*starting[^\n]* \.\.+ \d+ s\n", result.stdout, re.DOTALL)
+    summary = result.stdout.partition("\nSummary\n")[2]
+    assert re.search(r"chat +ok", summary)
+    assert 0 < float(re.search(r"sparse_mla +ok +log-probabilities within (\S+)", summary)[1]) < 1
