@@ -17,9 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 from sglang_plugin.flags import JET_VARIABLE
-from shared_ops import JetNemotronConfig
-from shared_ops.models.jet.checkpoint import checkpoint_shapes
-from testbed.cases.jet_nemotron import config_dict
+from testbed.cases.jet_nemotron import config_dict, random_tensors
 from testbed.logprobs import random_prompts
 from testbed.sglang_server import SglangServer
 
@@ -37,13 +35,7 @@ CONFIG = config_dict("2B")
 
 
 def write_checkpoint(folder: Path) -> None:
-    torch.manual_seed(0)
-    tensors = {}
-    for name, shape in checkpoint_shapes(JetNemotronConfig(**CONFIG)).items():
-        noise = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-        offset = 1 if "norm" in name else -3 if "dt_bias" in name else 0
-        tensors[name] = (noise * shape[-1] ** -0.5 + offset).cpu()
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(random_tensors(CONFIG), folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(CONFIG))
 
 

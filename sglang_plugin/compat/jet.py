@@ -1,9 +1,12 @@
 """Replacing an in-tree model, for which SGLang has only a variable that belongs to the user."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AutoConfig
+
+from sglang_plugin.compat.hooks import around
 
 
 def replace_config(config_class: type) -> None:
@@ -47,3 +50,18 @@ def served_dtype(config: Any) -> torch.dtype:
     from sglang.srt.runtime_context import get_model
 
     return _get_and_verify_dtype(config, get_model().dtype)
+
+
+@around(
+    "configs.update_config:adjust_config_with_unaligned_cpu_tp",
+    *("model_config", "load_config", "tp_size"),
+)
+def keep_the_configs_sizes(pad: Callable[..., Any], model_config: Any, *args: Any) -> Any:
+    """On a CPU, SGLang rounds heads and MLP widths up in the config, away from the checkpoint's.
+
+    Ours are known to divide among the ranks. Remove when a model can decline the padding.
+    """
+    return model_config
+
+
+HOOKS = (keep_the_configs_sizes,)

@@ -1,13 +1,14 @@
 """Jet-Nemotron from SGLang's Qwen2 layers and the shared mixer."""
 
 import math
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from sglang.srt.hf_transformers import get_rope_config
 from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
@@ -17,13 +18,15 @@ from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
 from sglang_plugin.jet.config import JetNemotronConfig
-from shared_ops.jet import SequenceBatch
-from shared_ops.jet.mlp import fused_swiglu, prepare_swiglu
-from shared_ops.models.jet.checkpoint import load_checkpoint
+from shared_ops.jet import SequenceBatch, fused_swiglu, prepare_swiglu
+from shared_ops.models.checkpoint import Tensors
+from shared_ops.models.jet.checkpoint import CheckpointLoader
 from shared_ops.models.jet.mixer import JetMixer
 
 
-def _attention(config: JetNemotronConfig, layer_id: int, prefix: str) -> nn.Module:
+def _attention(
+    config: JetNemotronConfig, layer_id: int, quant_config: Any, prefix: str
+) -> nn.Module:
     rope_theta, rope_scaling = get_rope_config(config)
     attention = Qwen2Attention(
         hidden_size=config.hidden_size,
@@ -34,11 +37,24 @@ def _attention(config: JetNemotronConfig, layer_id: int, prefix: str) -> nn.Modu
         rope_theta=rope_theta,
         rope_scaling=rope_scaling,
         max_position_embeddings=config.max_position_embeddings,
+        quant_config=quant_config,
         prefix=prefix,
     )
     if window := config.attention_window(layer_id):
         attention.attn.sliding_window_size = window - 1  # a layer counts the earlier keys only
     return attention
+
+
+def _mixer(config: JetNemotronConfig, quant_config: Any, prefix: str) -> JetMixer:
+    return JetMixer(
+        config.hidden_size,
+        config.jet_block,
+        column=partial(MergedColumnParallelLinear, quant_config=quant_config),
+        row=partial(RowParallelLinear, quant_config=quant_config, reduce_results=False),
+        prefix=prefix,
+        tp_size=get_parallel().tp_size,
+        tp_rank=get_parallel().tp_rank,
+    )
 
 
 class MLP(Qwen2MLP):
@@ -51,16 +67,18 @@ class MLP(Qwen2MLP):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: JetNemotronConfig, layer_id: int) -> None:
+    def __init__(self, config: JetNemotronConfig, layer_id: int, quant_config: Any) -> None:
         super().__init__()
-        hidden, prefix, parallel = config.hidden_size, f"model.layers.{layer_id}", get_parallel()
+        hidden, prefix = config.hidden_size, f"model.layers.{layer_id}"
         self.layer_id = layer_id
         self.self_attn = (
-            JetMixer(hidden, config.jet_block, tp_size=parallel.tp_size, tp_rank=parallel.tp_rank)
+            _mixer(config, quant_config, f"{prefix}.self_attn")
             if layer_id in config.linear_layer_ids
-            else _attention(config, layer_id, f"{prefix}.self_attn")
+            else _attention(config, layer_id, quant_config, f"{prefix}.self_attn")
         )
-        self.mlp = MLP(hidden, config.intermediate_size, config.hidden_act, prefix=f"{prefix}.mlp")
+        self.mlp = MLP(
+            hidden, config.intermediate_size, config.hidden_act, quant_config, f"{prefix}.mlp"
+        )
         self.input_layernorm = RMSNorm(hidden, eps=config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(hidden, eps=config.rms_norm_eps)
 
@@ -76,9 +94,10 @@ class DecoderLayer(nn.Module):
             hidden, residual = self.input_layernorm(hidden), hidden
         else:
             hidden, residual = self.input_layernorm(hidden, residual)
-        if isinstance(self.self_attn, JetMixer):
-            states = get_attn_backend().linear_attn_backend.states(self.layer_id)
-            partial_sum = self.self_attn(hidden, *states, sequences)
+        if isinstance(mixer := self.self_attn, JetMixer):
+            windows, state = get_attn_backend().linear_attn_backend.states(self.layer_id)
+            projected, _ = mixer.in_proj(hidden)
+            partial_sum, _ = mixer.o_proj(mixer.mix(projected, windows, state, sequences))
         else:
             partial_sum = self.self_attn(positions, hidden, forward_batch)
         hidden = tensor_model_parallel_all_reduce(partial_sum)
@@ -87,13 +106,15 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: JetNemotronConfig) -> None:
+    def __init__(self, config: JetNemotronConfig, quant_config: Any) -> None:
         super().__init__()
         self.embed_tokens = VocabParallelEmbedding(
             config.vocab_size, config.hidden_size, prefix="model.embed_tokens"
         )
         layer_ids = range(config.num_hidden_layers)
-        self.layers = nn.ModuleList(DecoderLayer(config, layer_id) for layer_id in layer_ids)
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, layer_id, quant_config) for layer_id in layer_ids
+        )
         self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
     def forward(
@@ -111,18 +132,14 @@ class JetNemotronForCausalLM(nn.Module):
         self, config: JetNemotronConfig, quant_config: Any = None, prefix: str = ""
     ) -> None:
         super().__init__()
-        if quant_config is not None:
-            raise ValueError("twinhull: Jet-Nemotron does not support quantised weights")
         self.config = config
-        self.model = Decoder(config)
-        self.lm_head = (
-            self.model.embed_tokens
-            if config.tie_word_embeddings
-            else ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
-        )
+        self.model = Decoder(config, quant_config)
+        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
+        if config.tie_word_embeddings:
+            self.lm_head.tie_weights(self.model.embed_tokens)
         self.logits_processor = LogitsProcessor(config)
         self.pooler = Pooler(PoolingType.LAST, normalize=True)
-        self._has_weights = False
+        self.loader = CheckpointLoader(config, quantized=quant_config is not None)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
@@ -146,14 +163,13 @@ class JetNemotronForCausalLM(nn.Module):
             return self.pooler(hidden, forward_batch)
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """A checkpoint must be whole; later updates may come a few tensors at a time."""
-        load_checkpoint(self, self.config, weights, partial=self._has_weights)
+    def load_weights(self, weights: Tensors) -> None:
+        self.loader.load(self, weights)
         self.post_load_weights()
 
     def post_load_weights(self) -> None:
         """SGLang calls this itself after loaders that bypass `load_weights`."""
-        self._has_weights = True
+        self.loader.is_loaded = True
         for module in self.modules():
             if isinstance(module, MLP):
                 module.least_fused_tokens = prepare_swiglu(module.gate_up_proj.weight)

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from shared_ops.hybrid.dtypes import Mamba2StateDType, mamba2_state_dtype
 from shared_ops.hybrid.shapes import Mamba2CacheParams, Mamba2StateShape
 from shared_ops.hybrid.sharding import shard, shard_or_replicate
+from shared_ops.models.jet.fields import drop_foreign_fields
 from shared_ops.runtime.checks import check_choice, check_int
 
 _LAYER_TYPES = ("jet", "attn", "swa")
@@ -35,7 +36,11 @@ class JetBlockConfig:
             check_int(f"{_JET}.{name}", getattr(self, name), 1)
         for name in ("expand_v", "norm_eps"):  # the released configs quote norm_eps
             object.__setattr__(self, name, _positive_float(f"{_JET}.{name}", getattr(self, name)))
-        check_int(f"{_JET}.expand_v × head_dim", self.head_v_dim, 1)
+        if not math.isclose(self.head_dim * self.expand_v, self.head_v_dim, rel_tol=1e-5):
+            raise ValueError(
+                f"{_JET}.expand_v ({self.expand_v}) × head_dim ({self.head_dim}) "
+                "must be a whole number"
+            )
         if self.generator_size < 1:
             raise ValueError(
                 f"{_JET}.dconv_generator_reduction ({self.dconv_generator_reduction}) "
@@ -65,7 +70,8 @@ class JetBlockConfig:
 class JetNemotronConfig(PreTrainedConfig):
     """A Qwen2-style decoder in which `layer_types` picks each layer's mixer.
 
-    The defaults are the 2B's; `layer_types` and `efficient_attention_config` must be given.
+    The defaults are the authors'; `layer_types` and `efficient_attention_config` must be given.
+    A field that the authors' code ignores is dropped, so that no engine can act on it.
     """
 
     model_type = "jet_nemotron"
@@ -79,7 +85,7 @@ class JetNemotronConfig(PreTrainedConfig):
     num_attention_heads: int = 12
     num_key_value_heads: int = 2
     hidden_act: str = "silu"
-    max_position_embeddings: int = 131_072
+    max_position_embeddings: int = 32_768
     rms_norm_eps: float = 1e-6
     rope_parameters: dict[str, Any] | None = None
     tie_word_embeddings: bool = True
@@ -90,7 +96,9 @@ class JetNemotronConfig(PreTrainedConfig):
         if self.num_key_value_heads is None:
             self.num_key_value_heads = self.num_attention_heads
         self.rms_norm_eps = _positive_float("rms_norm_eps", self.rms_norm_eps)
+        self.is_encoder_decoder = False
         self.validate()
+        self.rope_parameters, kwargs = drop_foreign_fields(self.rope_parameters, kwargs)
         super().__post_init__(**kwargs)
 
     def validate(self) -> None:
@@ -102,6 +110,7 @@ class JetNemotronConfig(PreTrainedConfig):
             "num_hidden_layers",
             "num_attention_heads",
             "num_key_value_heads",
+            "max_position_embeddings",
         ):
             check_int(name, getattr(self, name), 1)
         check_choice("hidden_act", self.hidden_act, ("silu",))
@@ -110,6 +119,8 @@ class JetNemotronConfig(PreTrainedConfig):
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
                 f"num_key_value_heads ({self.num_key_value_heads})"
             )
+        if not isinstance(self.attention_head_dim, int) or self.attention_head_dim % 2:
+            raise ValueError(f"head_dim must be even, for rope; got {self.attention_head_dim!r}")
         if not isinstance(self.layer_types, list | tuple):
             raise ValueError(f"layer_types must be a list; got {self.layer_types!r}")
         for layer, kind in enumerate(self.layer_types):

@@ -65,11 +65,25 @@ def jet_layer(x, tensor, block):
     return F.linear((normed * F.silu(heads_of("g"))).flatten(1), tensor("o_proj.weight"))
 
 
+def rope_frequencies(config, size):
+    """The angle that each pair turns by per token, and the factor on the rotation."""
+    theta = config.get("rope_theta", 1e6)
+    if not config.get("rope_scaling"):
+        return theta ** (-torch.arange(0, size, 2) / size), 1
+    from transformers import ROPE_INIT_FUNCTIONS, Qwen2Config  # as the authors' code does
+
+    rope = config["rope_scaling"] | {"rope_theta": theta}
+    limit = config["max_position_embeddings"]
+    same_rope = Qwen2Config(head_dim=size, max_position_embeddings=limit, rope_parameters=rope)
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](same_rope)
+
+
 def attention_layer(x, tensor, config, window):
-    size = config["hidden_size"] // config["num_attention_heads"]
+    size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     positions = torch.arange(len(x))
-    angles = positions[:, None] * config["rope_theta"] ** (-torch.arange(0, size, 2) / size)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    frequencies, factor = rope_frequencies(config, size)
+    angles = positions[:, None] * frequencies
+    cos, sin = (angles.cos() * factor).to(x.dtype), (angles.sin() * factor).to(x.dtype)
 
     def heads_of(part):
         projected = F.linear(x, tensor(f"{part}_proj.weight"), tensor(f"{part}_proj.bias"))
@@ -87,10 +101,16 @@ def attention_layer(x, tensor, config, window):
     return F.linear(out.transpose(0, 1).flatten(1), tensor("o_proj.weight"))
 
 
-def model_logprobs(folder, tokens, dtype=torch.float32):
+def model_logprobs(folder, tokens, dtype=torch.float32, device="cpu"):
     """[len(tokens), vocab] from the checkpoint in `folder`. Row i predicts token i + 1."""
     config = json.loads((folder / "config.json").read_text())
-    weights = {name: w.to(dtype) for name, w in load_file(folder / "model.safetensors").items()}
+    tensors = load_file(folder / "model.safetensors")
+    weights = {name: tensor.to(device, dtype) for name, tensor in tensors.items()}
+    with torch.device(device):
+        return _logprobs(config, weights, tokens).cpu()
+
+
+def _logprobs(config, weights, tokens):
     sections, eps = config["efficient_attention_config"], config["rms_norm_eps"]
 
     def below(prefix):
@@ -109,5 +129,5 @@ def model_logprobs(folder, tokens, dtype=torch.float32):
         normed = rms_norm(x, layer("post_attention_layernorm.weight"), eps)
         gate, up = (F.linear(normed, layer(f"mlp.{part}_proj.weight")) for part in ("gate", "up"))
         x = x + F.linear(F.silu(gate) * up, layer("mlp.down_proj.weight"))
-    head = embedding if config["tie_word_embeddings"] else weights["lm_head.weight"]
+    head = weights.get("lm_head.weight", embedding)  # transformers unties a head that differs
     return F.linear(rms_norm(x, weights["model.norm.weight"], eps), head).float().log_softmax(-1)

@@ -1,4 +1,4 @@
-"""A tiny Jet-Nemotron checkpoint, and what the authors' code computes with it."""
+"""Jet-Nemotron checkpoints: a tiny one with the authors' results, and generated ones."""
 
 import json
 import shutil
@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from shared_ops import JetNemotronConfig
+from shared_ops.models.jet.shapes import checkpoint_shapes
 from testbed.cases.jet_formulas import model_logprobs
-from testbed.logprobs import Answer, assert_matches, logprob_errors
+from testbed.logprobs import Answer, assert_matches, logprob_errors, random_prompts
 
 DATA = Path(__file__).parents[1] / "data" / "jet_nemotron"
 TINY = DATA / "tiny"
@@ -23,6 +25,27 @@ TOLERANCE = 1e-3
 # Two bf16 computations that round at different places are each as far from the truth as the
 # other, but their worst cases differ by chance.
 _BF16_MARGIN = 2
+# For `write_2b_widths`: the last passes the window, and is long enough for the fused MLP.
+WIDE_PROMPTS = random_prompts([1, 3, 70, 200, 1300], vocab_size=256)
+# An engine would obey each of these, and the authors' code reads none.
+FOREIGN_FIELDS = {
+    "attention_bias": True,
+    "attention_chunk_size": 8,
+    "final_logit_softcapping": 2.0,
+    "is_causal": False,
+    "is_encoder_decoder": True,
+    "kv_lora_rank": 16,
+    "logit_scale": 0.5,
+    "mlp_bias": True,
+    "mrope_section": [4, 4, 8],
+    "num_kv_shared_layers": 1,
+    "qkv_bias": False,
+    "rotary_pct": 0.5,
+    "sliding_window": 4,
+    "use_bidirectional_attention": True,
+    "use_sliding_window": True,
+    "v_head_dim": 8,
+}
 
 
 def config_dict(size="tiny"):
@@ -45,22 +68,60 @@ def write_variant(folder, tensors, **config_changes):
     return folder
 
 
-def write_untied(folder):
-    """With an LM head of its own. Compare with `model_logprobs(folder, ...)`."""
-    tensors = tiny_tensors()
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(1, 0)
-    return write_variant(folder, tensors, tie_word_embeddings=False)
+def random_tensors(config):
+    """In bf16, scaled so that every layer matters, and a state remembers dozens of tokens."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, shape in checkpoint_shapes(JetNemotronConfig(**config)).items():
+        offset = 1 if "norm" in name else -3 if "dt_bias" in name else 0
+        noise = torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+        tensors[name] = (noise + offset).bfloat16()
+    return tensors
 
 
-def write_wide(folder, inner):
-    """The same function, with each MLP's units scattered among `inner` that are zero."""
-    tensors, own = tiny_tensors(), config_dict()["intermediate_size"]
-    places = torch.linspace(0, inner - 1, own).long()
-    for name in [name for name in tensors if ".mlp." in name]:
-        axis, shape = int("down_proj" in name), list(tensors[name].shape)
-        shape[axis] = inner
-        tensors[name] = tensors[name].new_zeros(shape).index_copy(axis, places, tensors[name])
-    return write_variant(folder, tensors, intermediate_size=inner)
+def write_2b_widths(folder):
+    """The released 2B, cut to four layers and the tiny tokenizer's vocabulary."""
+    cut = ("layer_types", "num_hidden_layers", "vocab_size", "bos_token_id", "eos_token_id")
+    config = config_dict("2B") | {name: config_dict()[name] for name in cut}
+    return write_variant(folder, random_tensors(config), **config)
+
+
+def write_unusual(folder, rope_type, tie_word_embeddings):
+    """Every field that counts is off its usual value, and every foreign one is set.
+
+    The file has a head of its own, whatever the config says. No width suits SGLang's CPU kernels,
+    which it would pad on two ranks.
+    """
+    block = {"num_heads": 2, "head_dim": 16, "expand_v": 1.5, "conv_size": 1, "norm_eps": 0.01}
+    rope = {"rope_type": rope_type, "factor": 4.0, "attn_factor": 3.0, "mrope_section": [4, 4, 4]}
+    if rope_type == "yarn":
+        rope |= {"original_max_position_embeddings": 256, "beta_fast": 8, "beta_slow": 2}
+    changes = FOREIGN_FIELDS | {
+        "efficient_attention_config": {
+            "jet": block | {"dconv_generator_reduction": 4},
+            "swa": {"window_size": 9},
+        },
+        "layer_types": ["swa", "jet", "attn"],
+        "num_hidden_layers": 3,
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "rms_norm_eps": 0.02,
+        "rope_theta": 500.0,
+        "rope_scaling": rope,
+        "max_position_embeddings": 1024,
+    }
+    tensors = random_tensors(config_dict() | changes | {"tie_word_embeddings": False})
+    return write_variant(folder, tensors, **changes, tie_word_embeddings=tie_word_embeddings)
+
+
+def assert_follows_the_formulas(answers, folder):
+    """For float32 answers from any checkpoint."""
+    assert answers
+    for answer in answers:
+        assert_matches(answer, model_logprobs(folder, answer.sequence), TOLERANCE)
 
 
 def assert_reproduces(answers):
@@ -87,18 +148,34 @@ def reference_bf16_error():
     return errors.max().item(), errors.mean().item()
 
 
-def assert_reproduces_in_bf16(answers):
-    """Within twice the reference's own bf16 error. Returns the worst and the mean error.
+def assert_reproduces_in_bf16(answers, folder=TINY, device="cpu"):
+    """Within twice the formulas' own bf16 error. Returns the worst and the mean error.
 
     bf16 may take the other side of a near-tie and leave expected.json's continuation, so answers
     are scored by the float32 formulas, which reproduce that file within 1e-4.
     """
-    worst, mean = (_BF16_MARGIN * error for error in reference_bf16_error())
-    errors = []
-    for answer in answers:
-        reference = model_logprobs(TINY, answer.sequence)
+    references = [model_logprobs(folder, answer.sequence, device=device) for answer in answers]
+    if folder == TINY:
+        own_error = reference_bf16_error()
+    else:
+        rounded = (model_logprobs(folder, a.sequence, torch.bfloat16, device) for a in answers)
+        own_error = distance(answers, references, rounded)
+    return assert_within_twice(own_error, answers, references)
+
+
+def distance(answers, references, others):
+    """The worst and the mean gap between two sets of log-probabilities, at the answers' tokens."""
+    gaps = [
+        (other - reference)[:-1].gather(1, torch.tensor(answer.sequence[1:])[:, None]).abs()
+        for answer, reference, other in zip(answers, references, others, strict=True)
+    ]
+    return torch.cat(gaps).max().item(), torch.cat(gaps).mean().item()
+
+
+def assert_within_twice(own_error, answers, references):
+    worst, mean = (_BF16_MARGIN * error for error in own_error)
+    for answer, reference in zip(answers, references, strict=True):
         assert_matches(answer, reference, worst)
-        errors.append(logprob_errors(answer, reference))
-    errors = torch.cat(errors)
+    errors = torch.cat(list(map(logprob_errors, answers, references)))
     assert errors.mean() <= mean, f"the mean error is {errors.mean():.3g}; the limit, {mean:.3g}"
     return errors.max().item(), errors.mean().item()

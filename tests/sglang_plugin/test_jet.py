@@ -5,12 +5,10 @@ import gzip
 import pytest
 
 from testbed.cases import jet_nemotron as jet
-from testbed.cases.jet_formulas import model_logprobs
-from testbed.logprobs import assert_matches, random_prompts
+from testbed.logprobs import random_prompts
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import neighbours
 from tests.support.load import mixed_jobs, run_load
-from tests.support.tensors import needs_hopper
 
 pytestmark = pytest.mark.slow
 
@@ -65,8 +63,7 @@ class TestOneRank:
     def test_preempted_requests_resume(self, server):
         answers = server.generate(random_prompts([40] * 10, vocab_size=256), 40)
         assert server.retracted_requests()
-        for answer in answers:
-            assert_matches(answer, model_logprobs(jet.TINY, answer.sequence))
+        jet.assert_follows_the_formulas(answers, jet.TINY)
 
     def test_the_profiler_writes_a_trace(self, server, tmp_path):
         options = {"output_dir": str(tmp_path), "with_stack": False}
@@ -75,6 +72,17 @@ class TestOneRank:
         server.request("/stop_profile").raise_for_status()
         (trace,) = tmp_path.glob("*.trace.json.gz")
         assert b"aten::linear" in gzip.decompress(trace.read_bytes())
+
+    def test_an_update_may_hold_a_few_tensors(self, server, tmp_path):
+        tensors = jet.tiny_tensors()
+        names = ("model.layers.0.self_attn.k_proj.weight", "model.layers.1.mlp.up_proj.weight")
+        update = {name: tensors[name].flip(0) for name in names}
+        server.post(
+            "/update_weights_from_disk", model_path=str(jet.write_variant(tmp_path, update))
+        )
+        answers = server.generate(jet.PROMPTS[3:5], 4, True)
+        server.post("/update_weights_from_disk", model_path=str(jet.TINY))
+        jet.assert_follows_the_formulas(answers, jet.write_variant(tmp_path, tensors | update))
 
     def test_window_layers_have_their_own_pool(self, server):
         assert "SWA KV Cache is allocated" in server.log()
@@ -88,40 +96,20 @@ def test_two_ranks_in_chunks_of_seven_with_a_window_pool_smaller_than_the_prompt
         assert server.stop()
 
 
+def test_unusual_fields_and_a_tied_head_that_differs_on_two_ranks(tmp_path):
+    folder = jet.write_unusual(tmp_path, "yarn", tie_word_embeddings=True)
+    with SglangServer(folder, *FLOAT32, "--tp", 2) as server:
+        jet.assert_follows_the_formulas(server.generate(jet.PROMPTS, 8, True), folder)
+        assert server.usage() == {("jet_core", "reference")}
+
+
 def test_untied_in_mixed_batches_beside_another_platform_and_the_users_models(tmp_path):
-    folder = jet.write_untied(tmp_path / "untied")
+    folder = jet.write_unusual(tmp_path / "untied", "linear", tie_word_embeddings=False)
     neighbours.write_platform_plugin(tmp_path)
     env = neighbours.on_path(tmp_path) | neighbours.write_model_package(tmp_path, "MyModel")
     flags = ("--disable-radix-cache", "--enable-mixed-chunk", "--chunked-prefill-size", 32)
     with SglangServer(folder, *FLOAT32, *flags, env=env) as server:
-        for answer in server.generate(jet.PROMPTS, jet.NEW_TOKENS):
-            assert_matches(answer, model_logprobs(folder, answer.sequence))
+        jet.assert_follows_the_formulas(server.generate(jet.PROMPTS, jet.NEW_TOKENS), folder)
         assert server.usage() == {("jet_core", "reference")}
         assert server.log().count("the platform plugin 'vendor' is active") == 1
         assert "the user's model package was imported" in server.log()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "flags"),
-    [("float32", ()), ("bfloat16", ()), ("bfloat16", ("--disable-radix-cache",))],
-    ids=["float32", "bfloat16", "overlapped"],
-)
-def test_on_triton_with_decode_graphs(dtype, flags):
-    check = jet.assert_reproduces if dtype == "float32" else jet.assert_reproduces_in_bf16
-    options = ("--dtype", dtype, "--chunked-prefill-size", 64, "--decode-log-interval", 1)
-    with SglangServer(jet.TINY, *options, *flags, gpu=True) as server:
-        answers = answers_alone(server) + answers_together(server)
-        if not flags:
-            answers.append(answer_after_prefix_hit(server))
-        print("error:", check(answers))
-        assert server.usage() == {("jet_core", "triton")}
-        assert server.replayed_graphs()
-
-
-@pytest.mark.gpu
-@needs_hopper
-def test_long_batches_take_the_fused_mlp_on_hopper(tmp_path):
-    with SglangServer(jet.write_wide(tmp_path, 40_000), "--dtype", "bfloat16", gpu=True) as server:
-        print("error:", jet.assert_reproduces_in_bf16(answers_alone(server)))
-        assert ("fused_swiglu", "hopper") in server.usage()

@@ -1,25 +1,32 @@
 """Jet-Nemotron through real vLLM, against what the authors' code computed."""
 
+import shutil
+from unittest.mock import Mock
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from shared_ops.hybrid import JetNemotronConfig, request_memory
+from shared_ops import JetNemotronConfig
+from shared_ops.hybrid import request_memory
 from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_formulas import model_logprobs
 from testbed.logprobs import assert_matches
-from testbed.vllm_engine import ON_GPU, Engine, EngineError
+from testbed.vllm_engine import ON_GPU, Engine, EngineError, engine_config
 
 pytestmark = pytest.mark.slow
 on_cpu_only = pytest.mark.skipif(ON_GPU, reason="it needs two devices, or float32 tolerances")
+# Unlike FlashAttention, it needs no library that an installation may lack.
+ATTENTION = {"attention_backend": "TRITON_ATTN"} if ON_GPU else {}
 CONFIG = JetNemotronConfig(**jet.config_dict())
 LONGEST = jet.PROMPTS[-1]
 assert_right = jet.assert_reproduces_in_bf16 if ON_GPU else jet.assert_reproduces
 
 
-def check(engine, prompts=jet.PROMPTS, **options):
+def check(engine, prompts=jet.PROMPTS, backend="triton" if ON_GPU else "reference", **options):
     answers = engine.generate(prompts, max_tokens=jet.NEW_TOKENS, **options)
     print("error:", assert_right(answers))
-    assert ("jet_core", "triton" if ON_GPU else "reference") in engine.usage()
+    assert ("jet_core", backend) in engine.usage()
     return answers
 
 
@@ -34,7 +41,7 @@ def check_a_long_answer(engine, prompt):
 
 
 def _pools(model):
-    return [pool for layer in model.modules() if hasattr(layer, "mixer") for pool in layer.kv_cache]
+    return [pool for layer in model.modules() if hasattr(layer, "mix") for pool in layer.kv_cache]
 
 
 def _poison_states(llm):
@@ -71,6 +78,35 @@ def _blocks_in_use_while_decoding(llm, prompt):
     return held
 
 
+def _count_allocations(llm):
+    """Returns how often the scheduler has asked the cache groups for room since the last call."""
+    coordinator = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.coordinator
+    earlier = coordinator.get_num_blocks_to_allocate
+    coordinator.get_num_blocks_to_allocate = Mock(wraps=earlier)
+    return getattr(earlier, "call_count", 0)
+
+
+def _wipe_weights(llm):
+    """As sleep at level 2 leaves them."""
+    llm.apply_model(lambda model: [weight.data.fill_(torch.nan) for weight in model.parameters()])
+
+
+def _reload(llm, folder=None, names=()):
+    """The whole checkpoint that the engine started on, or these tensors of another."""
+    tensors = load_file(folder / "model.safetensors") if folder else {}
+    options = {"weights_iterator": [(name, tensors[name]) for name in names]} if folder else {}
+    llm.collective_rpc("reload_weights", kwargs=options)
+    llm.reset_prefix_cache()
+
+
+def _change_the_schedulers_signature():
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    initialize = Scheduler.__init__
+    Scheduler.__init__ = lambda self, *args, **kwargs: initialize(self, *args, **kwargs)
+
+
+@pytest.mark.any_device
 class TestWithDefaults:
     @pytest.fixture(scope="class")
     @classmethod
@@ -78,7 +114,8 @@ class TestWithDefaults:
         """The released configs name remote code, which must not be needed."""
         folder = tmp_path_factory.mktemp("jet")
         jet.write_variant(folder, jet.tiny_tensors(), auto_map=jet.config_dict("2B")["auto_map"])
-        with Engine(folder, max_num_seqs=8, prefix_cache_retention_interval=128) as engine:
+        options = {"max_num_seqs": 8, "prefix_cache_retention_interval": 128}
+        with Engine(folder, **options, **ATTENTION) as engine:
             yield engine
 
     def test_alone(self, engine):
@@ -95,8 +132,10 @@ class TestWithDefaults:
         assert answers[0].cached_tokens >= 200
         assert answers[-1].cached_tokens >= 200
 
-    def test_a_long_answer_is_reused_as_a_prefix(self, engine):
+    def test_a_long_answer_skips_bookkeeping_and_is_reused_as_a_prefix(self, engine):
+        engine.call(_count_allocations)
         first = check_a_long_answer(engine, jet.PROMPTS[3])
+        assert 0 < engine.call(_count_allocations) < len(first.tokens) / 2, "no step was skipped"
         assert check_a_long_answer(engine, first.sequence).cached_tokens == 256
 
     def test_in_slots_that_hold_nan(self, engine):
@@ -113,16 +152,39 @@ class TestWithDefaults:
         assert tokens_held["model.layers.1.self_attn.attn"] > 900
         assert tokens_held["model.layers.3.self_attn.attn"] < 300
 
+    def test_an_update_of_part_of_a_layer_leaves_the_rest(self, engine, tmp_path):
+        names = [
+            *(f"model.layers.0.self_attn.{name}" for name in ("k_proj.weight", "A_log")),
+            *(f"model.layers.1.{name}_proj.weight" for name in ("self_attn.v", "mlp.up")),
+        ]
+        tensors = jet.tiny_tensors()
+        jet.write_variant(tmp_path, tensors | {name: tensors[name].flip(0) for name in names})
+        engine.call(_reload, tmp_path, names)
+        answers = engine.generate(jet.PROMPTS[3:5])
+        engine.call(_reload, jet.TINY, names)
+        (jet.assert_reproduces_in_bf16 if ON_GPU else jet.assert_follows_the_formulas)(
+            answers, tmp_path
+        )
 
-def test_in_chunks_of_7_through_two_reused_slots():
+    def test_reloading_restores_every_weight(self, engine):
+        engine.call(_wipe_weights)
+        engine.call(_reload)
+        check(engine, jet.PROMPTS[3:5])
+
+
+@pytest.mark.any_device
+def test_in_chunks_of_7_through_two_reused_slots_on_the_reference():
     options = {"max_num_batched_tokens": 7, "max_num_seqs": 2, "enable_prefix_caching": False}
-    with Engine(jet.TINY, **options) as engine:
-        check(engine)
+    with Engine(jet.TINY, env={"TWINHULL_BACKEND": "reference"}, **options, **ATTENTION) as engine:
+        check(engine, backend="reference")
         check_a_long_answer(engine, jet.PROMPTS[2])
 
 
-def test_in_chunks_of_64_under_preemption():
-    options = {"max_num_batched_tokens": 64, "max_model_len": 384, "block_size": 128}
+@pytest.mark.any_device
+def test_in_chunks_of_64_under_preemption_with_weights_on_the_host():
+    options = {"max_num_batched_tokens": 64, "max_model_len": 384, "block_size": 128} | ATTENTION
+    if ON_GPU:
+        options["cpu_offload_gb"] = 1
     with Engine(jet.TINY, num_gpu_blocks_override=22, max_num_seqs=8, **options) as engine:
         check(engine)
         # The first request outgrows its blocks while decoding, and evicts the latest arrivals.
@@ -134,9 +196,11 @@ def test_in_chunks_of_64_under_preemption():
 
 
 @on_cpu_only
-def test_on_two_tensor_parallel_ranks():
-    with Engine(jet.TINY, tensor_parallel_size=2) as engine:
-        check(engine)
+def test_unusual_fields_and_an_untied_head_on_two_tensor_parallel_ranks(tmp_path):
+    folder = jet.write_unusual(tmp_path, "linear", tie_word_embeddings=False)
+    with Engine(folder, tensor_parallel_size=2) as engine:
+        jet.assert_follows_the_formulas(engine.generate(jet.PROMPTS), folder)
+        assert ("jet_core", "reference") in engine.usage()
 
 
 @on_cpu_only
@@ -154,11 +218,27 @@ def test_on_two_pipeline_stages():
 
 
 @on_cpu_only
-def test_an_untied_head(tmp_path):
-    folder = jet.write_untied(tmp_path)
-    with Engine(folder) as engine:
-        [answer] = engine.generate([jet.PROMPTS[3]])
-    assert_matches(answer, model_logprobs(folder, answer.sequence))
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_unusual_fields_and_a_tied_head_that_differs_on_an_unknown_scheduler(tmp_path, file):
+    """vLLM looks for a head in safetensors only."""
+    folder = jet.write_unusual(tmp_path / "reference", "yarn", tie_word_embeddings=True)
+    served = shutil.copytree(folder, tmp_path / "served")
+    if file.endswith(".bin"):
+        torch.save(load_file(folder / "model.safetensors"), served / file)
+        (served / "model.safetensors").unlink()
+    with Engine(served, setup=_change_the_schedulers_signature) as engine:
+        jet.assert_follows_the_formulas(engine.generate(jet.PROMPTS), folder)
+        assert ("jet_core", "reference") in engine.usage()
+        assert "decodes large batches more slowly" in engine.log()
+
+
+@on_cpu_only
+def test_dummy_weights_take_a_checkpoint_in_pieces():
+    names = list(jet.tiny_tensors())
+    with Engine(jet.TINY, load_format="dummy") as engine:
+        for piece in (names[::2], names[1::2]):
+            engine.call(_reload, jet.TINY, piece)
+        check(engine, jet.PROMPTS[3:5])
 
 
 def test_a_missing_tensor_is_named(tmp_path):
@@ -168,6 +248,15 @@ def test_a_missing_tensor_is_named(tmp_path):
         Engine(jet.write_variant(tmp_path, tensors)).__enter__()
 
 
-def test_quantization_is_refused_by_name():
-    with pytest.raises(EngineError, match=r"does not support .*quantized weights"):
-        Engine(jet.TINY, quantization="fp8").__enter__()
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"hf_overrides": {"mlp_bias": True}}, "mlp_bias"),
+        ({"hf_overrides": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
+        ({"offload_group_size": 2}, "--offload-group-size"),
+    ],
+)
+def test_a_refusal_names_its_cause(options, named):
+    with pytest.raises(ValueError, match=f"Jet-Nemotron does not support .*{named}"):
+        engine_config(jet.TINY, **options)

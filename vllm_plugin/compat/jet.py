@@ -1,4 +1,4 @@
-"""Entries that Jet-Nemotron needs in tables for which vLLM has no public way in."""
+"""Tables and switches that Jet-Nemotron needs, for which vLLM has no public way in."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,15 @@ def register_config_check(architecture: str, check: Callable[[Any], None]) -> No
         verify_and_update_config = staticmethod(check)
 
     MODELS_CONFIG_MAP[architecture] = Check
+
+
+def update_in_place(model: Any) -> None:
+    """vLLM reloads a layer into zeroed memory, which wipes whatever an update leaves out of it.
+
+    Unquantized layers need no such staging. Remove when a layerwise reload keeps the old values.
+    """
+    for module in model.modules():
+        module._skip_layerwise_reload = True
 
 
 PATCHES: list[Patch] = []

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from shared_ops.models.families import JET_NEMOTRON, family_of
+from shared_ops.runtime.log import warn_once
 from vllm_plugin.compat.patch import Patch
 
 # Steps on both sides of a block boundary, and after the prompt, that are left to vLLM. That is
@@ -16,6 +18,7 @@ def _skip_quiet_steps(manager: Any) -> None:
     from vllm.v1.request import RequestStatus
 
     allocate_slots, cache_blocks = manager.allocate_slots, manager.cache_blocks
+    no_blocks = manager.empty_kv_cache_blocks
     block_sizes = {group.block_size for group in manager.kv_cache_config.kv_cache_groups}
     block_sizes.add(manager.block_pool.hash_block_size)
 
@@ -29,7 +32,7 @@ def _skip_quiet_steps(manager: Any) -> None:
 
     def allocate_unless_quiet(request: Any, num_new_tokens: int, *args: Any, **kwargs: Any) -> Any:
         if num_new_tokens == 1 and is_quiet(request, request.num_computed_tokens):
-            return manager.empty_kv_cache_blocks
+            return no_blocks
         return allocate_slots(request, num_new_tokens, *args, **kwargs)
 
     def cache_unless_quiet(request: Any, num_computed_tokens: int) -> None:
@@ -39,11 +42,18 @@ def _skip_quiet_steps(manager: Any) -> None:
     manager.allocate_slots, manager.cache_blocks = allocate_unless_quiet, cache_unless_quiet
 
 
+def warn_of_slow_scheduling(cause: str) -> None:
+    warn_once(f"Jet-Nemotron decodes large batches more slowly on this vLLM's scheduler: {cause}")
+
+
 def _for_jet_nemotron(initialize: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
-        if self.vllm_config.model_config.hf_config.model_type == "jet_nemotron":
-            _skip_quiet_steps(self.kv_cache_manager)
+        if family_of(self.vllm_config.model_config.hf_config) is JET_NEMOTRON:
+            try:
+                _skip_quiet_steps(self.kv_cache_manager)
+            except (AttributeError, ImportError) as error:
+                warn_of_slow_scheduling(str(error))
 
     return __init__
 

@@ -1,11 +1,13 @@
 """The shared Jet mixer as a layer whose state vLLM allocates."""
 
+from functools import partial
+
 import torch
-from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import (
@@ -29,7 +31,8 @@ def state_shapes(config: VllmConfig) -> Shapes:
     """One request's convolution window and recurrent state, in one layer on one rank."""
     ranks = config.parallel_config.tensor_parallel_size
     shape = config.model_config.hf_config.cache_params(ranks).shape
-    [window] = shape.conv
+    [(channels, kept)] = shape.conv
+    window = channels, max(kept, 1)  # one tap keeps no token, but vLLM cannot lay out nothing
     return window if is_conv_state_dim_first() else window[::-1], shape.temporal
 
 
@@ -47,22 +50,25 @@ def state_dtypes(config: VllmConfig) -> tuple[torch.dtype, ...]:
     )
 
 
-class JetLayer(nn.Module, MambaBase):
+class JetLayer(JetMixer, MambaBase):
     kv_cache: tuple[torch.Tensor, ...]  # vLLM binds the two pools here
 
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
-        super().__init__()
         config, ranks = vllm_config.model_config.hf_config, get_tp_group()
-        self.prefix = prefix
-        self.is_sharded = ranks.world_size > 1
-        self.mixer = JetMixer(
+        super().__init__(
             config.hidden_size,
             config.jet_block,
+            column=partial(MergedColumnParallelLinear, quant_config=vllm_config.quant_config),
+            row=partial(RowParallelLinear, quant_config=vllm_config.quant_config),
+            prefix=prefix,
             tp_size=ranks.world_size,
             tp_rank=ranks.rank_in_group,
         )
+        self.prefix = prefix
         self._shapes, self._dtypes = state_shapes(vllm_config), state_dtypes(vllm_config)
         self._channels_first = is_conv_state_dim_first()
+        self._kept_tokens = config.jet_block.conv_size - 1
+        self._is_warm = False
         vllm_config.compilation_config.static_forward_context[prefix] = self
 
     @property
@@ -79,35 +85,41 @@ class JetLayer(nn.Module, MambaBase):
         return self._dtypes
 
     def forward(self, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
-        projected = self.mixer.project_in(hidden_states)
-        mixed = projected.new_empty(projected.shape[0], self.mixer.channels)
+        projected, _ = self.in_proj(hidden_states)
+        mixed = projected.new_empty(projected.shape[0], self.channels)
         torch.ops.twinhull.jet_layer(projected, mixed, _encode_layer_name(self.prefix))
-        out = self.mixer.project_out(mixed)
-        return tensor_model_parallel_all_reduce(out) if self.is_sharded else out
+        return self.o_proj(mixed)[0]
 
-    def mix(self, projected: torch.Tensor, out: torch.Tensor) -> None:
-        metadata = (get_forward_context().attn_metadata or {}).get(self.prefix)
-        if metadata is None:
-            windows, state, batch = self._rehearsal(projected)
+    def mix_current_batch(self, projected: torch.Tensor, out: torch.Tensor) -> None:
+        if metadata := (get_forward_context().attn_metadata or {}).get(self.prefix):
+            self.mix(projected, *self._as_operands(*self.kv_cache), metadata.batch, out)
         else:
-            (windows, state), batch = self.kv_cache, metadata.batch
-        self.mixer.mix(
-            projected, windows if self._channels_first else windows.mT, state, batch, out
-        )
+            self._rehearse(projected, out)
 
-    def _rehearsal(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, SequenceBatch]:
+    def _as_operands(
+        self, windows: torch.Tensor, state: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        windows = windows if self._channels_first else windows.mT
+        return windows if self._kept_tokens else windows[..., :0], state
+
+    def _rehearse(self, projected: torch.Tensor, out: torch.Tensor) -> None:
         """One prompt on a pool of its own: vLLM's profile run then counts the scratch memory."""
-        windows, state = (
-            tokens.new_empty(1, *shape, dtype=dtype)
-            for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
+        layouts = zip(self._shapes, self._dtypes, strict=True)
+        pools = (projected.new_empty(1, *shape, dtype=dtype) for shape, dtype in layouts)
+        windows, state = self._as_operands(*pools)
+        if not self._is_warm:  # without CUDA graphs, vLLM may start with no decode step
+            self.warm_up(windows, state)
+            self._is_warm = True
+        bounds = torch.arange(2, dtype=torch.int32, device=out.device) * len(out)
+        self.mix(
+            projected, windows, state, SequenceBatch(bounds, bounds[:1], bounds[:1].bool()), out
         )
-        bounds = torch.arange(2, dtype=torch.int32, device=tokens.device) * len(tokens)
-        return windows, state, SequenceBatch(bounds, bounds[:1], bounds[:1].bool())
 
 
 @eager_break_during_capture
 def _mix(projected: torch.Tensor, out: torch.Tensor, layer_name: LayerNameType) -> None:
-    get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)].mix(projected, out)
+    layer = get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)]
+    layer.mix_current_batch(projected, out)
 
 
 _LIBRARY = torch.library.Library("twinhull", "FRAGMENT")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -14,6 +15,7 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from shared_ops.jet import SequenceBatch
+from shared_ops.runtime.dispatch import kernel_refusal
 
 _NULL_BLOCK, _PADDING_SLOT = 0, -1
 
@@ -27,7 +29,6 @@ class JetMetadata:
 class JetMetadataBuilder(AttentionMetadataBuilder[JetMetadata]):
     """vLLM's linear-attention builder returns new tensors, which a CUDA graph would not follow."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
     reorder_batch_threshold = 1
     supports_update_block_table = True  # the 2B's layers fall in twelve groups, a table each
 
@@ -45,6 +46,15 @@ class JetMetadataBuilder(AttentionMetadataBuilder[JetMetadata]):
         )
         self._slots = torch.zeros(rows, 1, dtype=torch.int32, device=device)
         self._has_state = torch.zeros(rows, dtype=torch.bool, device=device)
+
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: MambaSpec
+    ) -> AttentionCGSupport:
+        """The reference reads the batch on the host, so vLLM must run it between its graphs."""
+        if kernel_refusal(torch.device(current_platform.device_type)):
+            return AttentionCGSupport.NEVER
+        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
 
     def build(
         self,

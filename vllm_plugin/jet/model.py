@@ -1,6 +1,5 @@
 """Jet-Nemotron: vLLM's Llama decoder, with a choice of mixer in each layer."""
 
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,13 +10,21 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsPP
 from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaModel
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index, maybe_prefix
 from vllm.sequence import IntermediateTensors
 
-from shared_ops.models.jet.checkpoint import load_checkpoint
+from shared_ops.models.checkpoint import Tensors
+from shared_ops.models.jet.checkpoint import CheckpointLoader
+from vllm_plugin.compat.jet import update_in_place
 from vllm_plugin.jet.layer import JetLayer, Shapes, state_dtypes, state_shapes
+
+_LLAMAS_FIELDS = (
+    *("hidden_size", "intermediate_size", "hidden_act", "rms_norm_eps"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+)
 
 
 def _decoder_layer(vllm_config: VllmConfig, prefix: str) -> LlamaDecoderLayer:
@@ -36,10 +43,11 @@ def _decoder_layer(vllm_config: VllmConfig, prefix: str) -> LlamaDecoderLayer:
         options |= {"config": in_llamas_terms, "bias": True, "bias_o_proj": False}
         return LlamaAttention(**options)
 
-    return LlamaDecoderLayer(vllm_config, prefix, attn_layer_type=mixer)
+    shared_with_llama = SimpleNamespace(**{name: getattr(config, name) for name in _LLAMAS_FIELDS})
+    return LlamaDecoderLayer(vllm_config, prefix, shared_with_llama, attn_layer_type=mixer)
 
 
-class JetNemotronForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
+class JetNemotronForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, WeightReloadValidator):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
@@ -55,7 +63,9 @@ class JetNemotronForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
                 self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self.make_empty_intermediate_tensors = self.model.make_empty_intermediate_tensors
-        self._is_loaded = False
+        self.loader = CheckpointLoader(config, quantized=vllm_config.quant_config is not None)
+        if not self.loader.is_quantized:
+            update_in_place(self)
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Shapes:
@@ -84,8 +94,12 @@ class JetNemotronForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP):
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
         return self.logits_processor(self.lm_head, hidden_states)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        """The first load must be complete. Later ones may update a few tensors at a time."""
-        loaded = load_checkpoint(self, self.config, weights, partial=self._is_loaded)
-        self._is_loaded = True
-        return loaded
+    def load_weights(self, weights: Tensors) -> set[str]:
+        return self.loader.load(self, weights)
+
+    def process_weights_after_loading(self) -> None:
+        """vLLM calls this after every loader, those that bypass `load_weights` too."""
+        self.loader.is_loaded = True
+
+    def validate_weight_reload(self) -> None:
+        self.loader.check_update()

@@ -2,14 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from shared_ops.models.families import JET_NEMOTRON
 from vllm_plugin.compat import jet as compat
 from vllm_plugin.compat.graphs import split_graphs_at
-from vllm_plugin.compat.jet_scheduler import SKIP_QUIET_STEPS
+from vllm_plugin.compat.jet_scheduler import SKIP_QUIET_STEPS, warn_of_slow_scheduling
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-ARCHITECTURE = "JetNemotronForCausalLM"
+[ARCHITECTURE] = JET_NEMOTRON.architectures
 LAYER_OP = "jet_layer"
 
 
@@ -18,7 +19,8 @@ def register() -> None:
 
     from shared_ops.hybrid import JetNemotronConfig
 
-    SKIP_QUIET_STEPS.apply()
+    if not SKIP_QUIET_STEPS.mismatch():  # it only saves time
+        SKIP_QUIET_STEPS.apply()
     compat.register_config(JetNemotronConfig)
     compat.register_config_check(ARCHITECTURE, _configure)
     ModelRegistry.register_model(ARCHITECTURE, f"vllm_plugin.jet.model:{ARCHITECTURE}")
@@ -26,14 +28,24 @@ def register() -> None:
 
 def _configure(config: "VllmConfig") -> None:
     """Runs for this model alone, before any worker starts."""
+    model = config.model_config
+    overridden = model.hf_overrides if isinstance(model.hf_overrides, dict) else ()
+    if refused := _unsupported_options(config) + JET_NEMOTRON.settle(model.hf_config, overridden):
+        raise ValueError(f"twinhull: {JET_NEMOTRON.name} does not support {', '.join(refused)}")
+    model.hf_config.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
+    split_graphs_at(f"twinhull::{LAYER_OP}")
+    if mismatch := SKIP_QUIET_STEPS.mismatch():
+        warn_of_slow_scheduling(mismatch)
+
+
+def _unsupported_options(config: "VllmConfig") -> list[str]:
     from vllm import envs
 
+    method = config.model_config.quantization
     requested = {
         "--speculative-config": config.speculative_config is not None,
-        "quantized weights": config.model_config.quantization is not None,
+        f"--quantization {method}": method is not None,
+        "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }
-    if refused := [option for option, is_requested in requested.items() if is_requested]:
-        raise ValueError(f"twinhull's Jet-Nemotron does not support {', '.join(refused)}")
-    config.model_config.hf_config.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
-    split_graphs_at(f"twinhull::{LAYER_OP}")
+    return [option for option, is_requested in requested.items() if is_requested]

@@ -1,29 +1,43 @@
-"""The Jet layer that both engines run."""
+"""The Jet layer that both engines run, between two of the engine's own linear layers."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from shared_ops.jet.batch import SequenceBatch
-from shared_ops.jet.core import JetWeights, jet_core
-from shared_ops.jet.layout import projection_layout
+from shared_ops.jet import JetWeights, SequenceBatch, jet_core, projection_layout
 
 if TYPE_CHECKING:
     from shared_ops.hybrid import JetBlockConfig
 
 GENERATOR = "dynamic_conv1d.kernel_generator"
+FEATURES = f"{GENERATOR}.w1"
+# The checkpoint's modules that `in_proj` stacks, in the order of `projection_layout`.
+IN_PARTS = ("q_proj", "k_proj", "v_proj", "g_proj", FEATURES, "a_proj", "b_proj")
+_PARAMETER_OF = {
+    f"{GENERATOR}.w2.weight": "taps_weight",
+    f"{GENERATOR}.w2.bias": "taps_bias",
+    "A_log": "a_log",
+    "dt_bias": "dt_bias",
+    "o_norm.weight": "norm_weight",
+    "o_proj.weight": "o_proj.weight",
+}
 
 
-def _parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+class Route(NamedTuple):
+    """One call of a parameter's `weight_loader`."""
+
+    parameter: str
+    tensor: torch.Tensor
+    shard: tuple[str | int, ...] = ()  # which part of a stacked parameter
 
 
 class JetMixer(nn.Module):
     """One tensor-parallel rank's heads of a Jet layer, in torch's default dtype and device.
 
-    The result is a partial sum: with more than one rank, the engine all-reduces it.
+    `column` and `row` build the engine's merged column-parallel and row-parallel linear layers,
+    through which it shards, quantizes and adapts the projections. `prefix` is this layer's path.
     """
 
     def __init__(
@@ -31,40 +45,34 @@ class JetMixer(nn.Module):
         hidden_size: int,
         block: "JetBlockConfig",
         *,
+        column: Callable[..., nn.Module],
+        row: Callable[..., nn.Module],
+        prefix: str,
         tp_size: int = 1,
         tp_rank: int = 0,
         backend: str | None = None,
     ) -> None:
         super().__init__()
         heads = block.heads_per_rank(tp_size)
-        if not 0 <= tp_rank < tp_size:
-            raise ValueError(f"tp_rank must be from 0 to {tp_size - 1}; got {tp_rank}")
-        self.tp_rank = tp_rank
-        self.backend = backend
+        self.tp_size, self.tp_rank, self.backend = tp_size, tp_rank, backend
         self.norm_eps = block.norm_eps
         self.channels = heads * block.head_v_dim
-        self.layout = projection_layout(
+        *parts, self.width = projection_layout(
             heads, block.head_dim, block.head_v_dim, block.generator_size
         )
-        self.in_weight = _parameter(self.layout.width, hidden_size)
-        self.taps_weight = _parameter(self.channels * block.conv_size, block.generator_size)
-        self.taps_bias = _parameter(self.channels * block.conv_size)
-        self.a_log = _parameter(heads, dtype=torch.float32)
-        self.dt_bias = _parameter(heads, dtype=torch.float32)
-        self.norm_weight = _parameter(block.head_v_dim)
-        self.out_weight = _parameter(hidden_size, self.channels)
-
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        conv_state: torch.Tensor,
-        state: torch.Tensor,
-        batch: SequenceBatch,
-    ) -> torch.Tensor:
-        return self.project_out(self.mix(self.project_in(hidden_states), conv_state, state, batch))
-
-    def project_in(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return F.linear(hidden_states, self.in_weight)
+        self.padding = self.width - parts[-1].stop
+        # The engine splits every part evenly, so each rank's copy of the features counts.
+        sizes = [*(part.stop - part.start for part in parts), self.padding]
+        self.in_sizes = [size * tp_size for size in sizes if size]
+        self.in_proj = column(hidden_size, self.in_sizes, bias=False, prefix=f"{prefix}.in_proj")
+        self.o_proj = row(
+            self.channels * tp_size, hidden_size, bias=False, prefix=f"{prefix}.o_proj"
+        )
+        self.taps_weight = self._parameter(self.channels * block.conv_size, block.generator_size)
+        self.taps_bias = self._parameter(self.channels * block.conv_size)
+        self.a_log = self._parameter(heads, dtype=torch.float32)
+        self.dt_bias = self._parameter(heads, dtype=torch.float32)
+        self.norm_weight = self._parameter(block.head_v_dim)
 
     def mix(
         self,
@@ -74,7 +82,7 @@ class JetMixer(nn.Module):
         batch: SequenceBatch,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The only step that depends on the batch: an engine may compile the other two apart."""
+        """From `in_proj`'s output to `o_proj`'s input: the one step that depends on the batch."""
         weights = JetWeights(
             self.taps_weight,
             self.taps_bias,
@@ -85,30 +93,36 @@ class JetMixer(nn.Module):
         )
         return jet_core(projected, weights, conv_state, state, batch, out=out, backend=self.backend)
 
-    def project_out(self, mixed: torch.Tensor) -> torch.Tensor:
-        return F.linear(mixed, self.out_weight)
+    def warm_up(self, conv_state: torch.Tensor, state: torch.Tensor) -> None:
+        """Compile the kernels of a decode and of a prefill for such pools, which stay unchanged."""
+        padding_slot = torch.tensor([-1], dtype=torch.int32, device=state.device)
+        for tokens in (1, 2):
+            bounds = torch.tensor([0, tokens], dtype=torch.int32, device=state.device)
+            batch = SequenceBatch(bounds, padding_slot, bounds[:1].bool())
+            self.mix(self.taps_weight.new_zeros(tokens, self.width), conv_state, state, batch)
 
-    def load_tensor(self, name: str, tensor: torch.Tensor) -> nn.Parameter:
-        """Copy this rank's part of a checkpoint tensor, named as below `self_attn`."""
-        everything, layout = slice(None), self.layout
-        # Each tensor's parameter, its rows there, and the dimension that is split among ranks.
-        parameter, rows, split = {
-            "q_proj.weight": (self.in_weight, layout.q, 0),
-            "k_proj.weight": (self.in_weight, layout.k, 0),
-            "v_proj.weight": (self.in_weight, layout.v, 0),
-            "g_proj.weight": (self.in_weight, layout.gate, 0),
-            "a_proj.weight": (self.in_weight, layout.decay, 0),
-            "b_proj.weight": (self.in_weight, layout.beta, 0),
-            f"{GENERATOR}.w1.weight": (self.in_weight, layout.features, None),
-            f"{GENERATOR}.w2.weight": (self.taps_weight, everything, 0),
-            f"{GENERATOR}.w2.bias": (self.taps_bias, everything, 0),
-            "A_log": (self.a_log, everything, 0),
-            "dt_bias": (self.dt_bias, everything, 0),
-            "o_norm.weight": (self.norm_weight, everything, None),
-            "o_proj.weight": (self.out_weight, everything, 1),
-        }[name]
-        target = parameter.data[rows]
-        if split is not None:
-            tensor = tensor.narrow(split, self.tp_rank * target.shape[split], target.shape[split])
-        target.copy_(tensor)
+    def routes(self, name: str, tensor: torch.Tensor) -> Iterator[Route]:
+        """Where a checkpoint tensor goes. Both names are relative to this layer."""
+        part = name.removesuffix(".weight")
+        if part not in IN_PARTS:
+            yield Route(_PARAMETER_OF[name], tensor)
+            return
+        yield Route("in_proj.weight", self.for_all_ranks(part, tensor), (IN_PARTS.index(part),))
+        if part == IN_PARTS[-1] and self.padding:  # nothing reads it, but it counts in an fp8 scale
+            zeros = torch.zeros(self.in_sizes[-1], tensor.shape[1], dtype=tensor.dtype)
+            yield Route("in_proj.weight", zeros, (len(IN_PARTS),))
+
+    def for_all_ranks(self, part: str, rows: torch.Tensor) -> torch.Tensor:
+        """The rows of one of `IN_PARTS`, such that an even split gives each rank its own."""
+        return rows.repeat(self.tp_size, 1) if part == FEATURES and self.tp_size > 1 else rows
+
+    def _parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+        parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+        parameter.weight_loader = self._load_rows  # type: ignore[attr-defined]
         return parameter
+
+    def _load_rows(self, param: nn.Parameter, loaded_weight: torch.Tensor) -> None:
+        """A tensor longer than its parameter is split among the ranks."""
+        rows = param.shape[0]
+        first = self.tp_rank * rows if loaded_weight.shape[0] > rows else 0
+        param.data.copy_(loaded_weight.narrow(0, first, rows))

@@ -56,6 +56,7 @@ def test_a_config_survives_saving_and_pickling(tmp_path):
         ({SECTIONS: {"jet": {"norm_eps": "small"}}}, r"jet\.norm_eps"),
         ({SECTIONS: {"jet": {"num_head": 3}}}, "unknown keys: num_head"),
         ({SECTIONS: {"jet": {"conv_size": 0}}}, r"jet\.conv_size"),
+        ({SECTIONS: {"jet": {"expand_v": 1.3}}}, r"jet\.expand_v .* whole number"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"rms_norm_eps": None}, "rms_norm_eps"),
         ({"hidden_act": "gelu"}, "hidden_act"),

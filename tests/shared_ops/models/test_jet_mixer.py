@@ -1,12 +1,14 @@
+from itertools import chain, starmap
+
 import pytest
 import torch
 
-from shared_ops.hybrid import JetNemotronConfig
+from shared_ops import JetNemotronConfig
 from shared_ops.jet import SequenceBatch
-from shared_ops.models.jet.mixer import JetMixer
 from testbed.cases import jet_nemotron
 from testbed.cases.jet_formulas import jet_layer, model_logprobs
 from testbed.logprobs import assert_matches
+from tests.shared_ops.models.jet_stand_ins import mixer_of
 from tests.support.tensors import relative_error
 
 CONFIG = JetNemotronConfig(**jet_nemotron.config_dict())
@@ -31,18 +33,19 @@ def test_the_ranks_sum_to_the_whole_layer(backend, tp_size, device):
     shape = CONFIG.cache_params(tp_size).shape
     total = torch.zeros_like(x)
     for rank in range(tp_size):
-        mixer = JetMixer(
-            CONFIG.hidden_size, CONFIG.jet_block, tp_size=tp_size, tp_rank=rank, backend=backend
-        ).to(device)
-        for name, tensor in tensors.items():
-            mixer.load_tensor(name, tensor)
+        mixer = mixer_of(CONFIG, tp_size, rank, backend=backend).to(device)
+        for route in chain.from_iterable(starmap(mixer.routes, tensors.items())):
+            parameter = mixer.get_parameter(route.parameter)
+            parameter.weight_loader(parameter, route.tensor, *route.shard)
         pools = [
             torch.full((2, *s), torch.nan, device=device) for s in (*shape.conv, shape.temporal)
         ]
         for start, end in ((0, 2), (2, 20), (20, 21)):
             fields = ([0, end - start], [1], [start > 0])
             batch = SequenceBatch(*(torch.tensor(field, device=device) for field in fields))
-            total[start:end] += mixer(x[start:end].to(device), *pools, batch).cpu()
+            mixer.warm_up(*pools)  # it must leave the states alone
+            mixed = mixer.mix(mixer.in_proj(x[start:end].to(device)), *pools, batch)
+            total[start:end] += mixer.o_proj(mixed).cpu()
     block = CONFIG.efficient_attention_config["jet"]
     expected = jet_layer(x.double(), lambda name: tensors[name].double(), block)
     assert relative_error(total, expected) < 1e-5
@@ -50,4 +53,4 @@ def test_the_ranks_sum_to_the_whole_layer(backend, tp_size, device):
 
 def test_heads_that_do_not_divide_are_refused():
     with pytest.raises(ValueError, match=r"jet\.num_heads \(4\) does not divide among 3"):
-        JetMixer(CONFIG.hidden_size, CONFIG.jet_block, tp_size=3)
+        mixer_of(CONFIG, tp_size=3)
