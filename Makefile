@@ -15,11 +15,12 @@ export GLOO_SOCKET_IFNAME := lo
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help envs demo lint test test-quick performance
+.PHONY: help envs demo lint test test-gpu test-quick performance
 
 help:
 	@echo "make demo [ENGINE=sglang]  serve small models through the plugin"
 	@echo "make test                  lint, types and every test"
+	@echo "make test-gpu              on a GPU, every test that uses it"
 	@echo "make test-quick            lint and the tests that start no engine"
 	@echo "make envs                  build .venv-vllm and .venv-sglang"
 	@echo "make performance           on a GPU, rewrite the table and chart of docs/performance.md"
@@ -33,16 +34,19 @@ envs: .venv-vllm/.ready .venv-sglang/.ready
 
 .venv-vllm/.ready: pyproject.toml requirements/dev.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	@echo "Installing vLLM into $(@D): several GB, once."
 	$(UV) pip install --quiet --python $(@D) vllm==0.35.0 -r requirements/dev.txt -e .
 	touch $@
 
 .venv-sglang/.ready: pyproject.toml requirements/dev.txt requirements/sglang.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	@echo "Installing SGLang into $(@D): several GB, once."
 	$(UV) pip install --quiet --python $(@D) -r requirements/sglang.txt -r requirements/dev.txt -e .
 	$(UV) pip install --quiet --python $(@D) --no-deps sglang==1.0.1
 	touch $@
 
 include tests/wheels.mk
+FLA := $(WHEELS)/fla_core-0.6.2
 
 demo: .venv-$(ENGINE)/.ready
 	.venv-$(ENGINE)/bin/python -m demo --engine $(ENGINE)
@@ -69,6 +73,30 @@ suite-sglang:
 	$(subst .venv-vllm,.venv-sglang,$(PYTEST)) tests/sglang_plugin
 suite-project:
 	$(PYTEST) $(addprefix --ignore=tests/,shared_ops vllm_plugin sglang_plugin)
+
+# On one GPU, side by side. Name other interpreters to test the engines as installed elsewhere.
+VLLM_PYTHON ?= .venv-vllm/bin/python
+SGLANG_PYTHON ?= .venv-sglang-gpu/bin/python
+GPU_NEEDS ?= .venv-vllm/.ready .venv-sglang-gpu/.ready $(FLA)/.unpacked
+GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup
+GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
+.PHONY: $(GPU_SUITES) gpu-whole
+
+# SGLang with all its dependencies, for its stock CUDA platform.
+.venv-sglang-gpu/.ready: pyproject.toml requirements/dev.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D) sglang==1.0.1 -r requirements/dev.txt -e .
+	touch $@
+
+test-gpu: $(GPU_NEEDS)
+	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs --keep-going $(GPU_SUITES)
+
+gpu-vllm:
+	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=7 tests/vllm_plugin
+gpu-sglang:
+	$(SGLANG_PYTHON) $(GPU_PYTEST) --numprocesses=5 tests/sglang_plugin
+gpu-operators:
+	PYTHONPATH=$(FLA):$$PYTHONPATH $(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=8 tests/shared_ops
 
 test-quick: .venv-vllm/.ready wheels
 	.venv-vllm/bin/ruff check

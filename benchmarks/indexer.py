@@ -1,4 +1,4 @@
-"""The indexer, scores and top-k together, beside DeepGEMM's scores followed by `torch.topk`.
+"""The indexer, scores and top-k together, beside DeepGEMM's scores followed by vLLM's top-k.
 
 For a prefill, DeepGEMM is handed the keys already gathered from their pages. We read the pages.
 """
@@ -10,13 +10,14 @@ from types import ModuleType
 import torch
 
 from benchmarks.harness import Case
-from benchmarks.rivals import rival_module
+from benchmarks.rivals import load_vllm_library, rival_module
 from shared_ops import index_cache_views, indexer_scores, indexer_topk, write_index_cache
 
 _DIM, _PAGE, _TOPK = 128, 64, 2048
 _CHECKED_TOKENS = 4
 _LEAST_AGREEMENT = 0.99  # fp8 tensor cores round, which swaps a few keys at the threshold
-_RIVAL = "DeepGEMM + torch.topk"
+_RIVAL = "DeepGEMM + vLLM's top-k"
+_MOST_COOPERATIVE_ROWS = 64  # vLLM's own choice between its two kernels for decode
 
 
 def cases() -> Iterator[Case]:
@@ -46,6 +47,8 @@ def selection_case(requests: int, new_tokens: int, keys: int, heads: int, contex
         ids = torch.arange(requests).repeat_interleave(new_tokens).int()
         counts = torch.arange(keys - new_tokens + 1, keys + 1).repeat(requests).int()
         starts = torch.zeros_like(counts)
+        picks = torch.empty(tokens, _TOPK, dtype=torch.int32)
+        workspace = torch.zeros(1 << 20, dtype=torch.uint8)
 
     @cache
     def gathered() -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,16 +62,23 @@ def selection_case(requests: int, new_tokens: int, keys: int, heads: int, contex
         return _deep_gemm().get_paged_mqa_logits_metadata(counts[:, None], _PAGE, multiprocessors)
 
     def rival() -> torch.Tensor:
+        load_vllm_library("_C_stable_libtorch.abi3.so")
+        vllm = torch.ops._C
         if new_tokens > 1:
             scores = _deep_gemm().fp8_fp4_mqa_logits(
                 (q, None), gathered(), weights, starts, counts, keys
             )
-        else:
-            scores = _deep_gemm().fp8_fp4_paged_mqa_logits(
-                (q[:, None], None),
-                *(paged[:, :, None], weights, counts[:, None], table, schedule(), keys),
+            vllm.top_k_per_row_prefill(
+                scores, starts, counts, picks, tokens, *scores.stride(), _TOPK
             )
-        return scores.topk(_TOPK, sorted=False).indices
+            return picks
+        scores = _deep_gemm().fp8_fp4_paged_mqa_logits(
+            (q[:, None], None),
+            *(paged[:, :, None], weights, counts[:, None], table, schedule(), keys),
+        )
+        select = vllm.cooperative_topk if tokens <= _MOST_COOPERATIVE_ROWS else vllm.persistent_topk
+        select(scores, counts, picks, workspace, _TOPK, keys)
+        return picks
 
     def check(contender: str, picked: torch.Tensor) -> None:
         last = slice(-_CHECKED_TOKENS, None)

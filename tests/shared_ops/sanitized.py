@@ -81,4 +81,3 @@ if __name__ == "__main__":
     workload, backend = sys.argv[1:]
     WORKLOADS[workload](backend)
     torch.cuda.synchronize()
-    print(f"ran on {backend}", flush=True)

@@ -8,12 +8,20 @@ import sys
 import psutil
 import pytest
 
+from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
 from testbed.loopback import child_environment
 from tests.shared_ops import sanitized
 from tests.support.tensors import needs_hopper
 
 LONGEST_SECONDS = 300
 FOREIGN_KERNELS = ("at6native", "gemm", "gemv")  # PyTorch's and cuBLAS's, in the references
+OPERATORS = {
+    "sparse_mla": "sparse_mla_attention",
+    "sparse_mla_fp8": "sparse_mla_attention",
+    "indexer": "indexer_topk",
+    "encoder": "encoder_attention",
+    "jet": "jet_core",
+}
 
 pytestmark = [
     pytest.mark.gpu,
@@ -27,14 +35,16 @@ def sanitizer_year():
     return int(re.search(r"Version (\d{4})", banner)[1])
 
 
-def run_sanitized(tool, *arguments):
+def run_sanitized(tool, usage_folder, *arguments):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     for library in FOREIGN_KERNELS:
         sanitizer += ["--kernel-name-exclude", f"kns={library}"]
     process = psutil.Popen(
         [*sanitizer, sys.executable, "-m", sanitized.__name__, *arguments],
         # Without the caching allocator, each tensor has bounds that the sanitizer knows.
-        env=child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
+        env=child_environment(
+            PYTORCH_NO_CUDA_MEMORY_CACHING="1", **{USAGE_DIR_VARIABLE: usage_folder}
+        ),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -51,9 +61,10 @@ def run_sanitized(tool, *arguments):
 @pytest.mark.parametrize("workload", sanitized.WORKLOADS)
 @pytest.mark.parametrize("backend", ["triton", pytest.param("hopper", marks=needs_hopper)])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_nothing_is_found(tool, backend, workload):
+def test_nothing_is_found(tool, backend, workload, tmp_path):
     if (tool, backend) == ("racecheck", "hopper") and sanitizer_year() < 2026:
         pytest.skip("before compute-sanitizer 2026.1, racecheck misreads a warp group's barriers")
-    status, output = run_sanitized(tool, workload, backend)
+    status, output = run_sanitized(tool, str(tmp_path), workload, backend)
     assert status == 0, output[-10000:]
-    assert f"ran on {backend}" in output
+    assert "SUMMARY: 0 " in output
+    assert (OPERATORS[workload], backend) in read_usage(tmp_path)
