@@ -36,5 +36,18 @@ def use_our_indexer(stock_class: Callable[[], type]) -> type:
     return TwinhullIndexer
 
 
+def extend_model(architecture: str, extension: type) -> None:
+    """Puts `extension` among the bases of a registered model, whose name stays.
+
+    SGLang's DeepSeek loader passes over missing and unknown tensors, and its registry takes only
+    whole packages. Only in workers of our backend. Remove when that loader checks its tensors.
+    """
+    from sglang.srt.models.registry import ModelRegistry
+
+    stock, _ = ModelRegistry.resolve_model_cls(architecture)
+    if not issubclass(stock, extension):
+        ModelRegistry.models[architecture] = type(stock.__name__, (extension, stock), {})
+
+
 LAUNCHER_HOOKS = (keep_the_cache_dtype, choose_no_dsa_kernels)
 WORKER_HOOKS = (use_our_indexer,)

@@ -1,20 +1,14 @@
 """The attention backend: SGLang's batch and pools, as arguments for the sparse MLA operators."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.runtime_context import get_parallel
 
-from shared_ops import sparse_mla_attention, write_mla_cache
-
-
-class TokenMap(NamedTuple):
-    """Where each token of a batch finds its keys."""
-
-    block_table: torch.Tensor  # int32 [requests, pages]
-    request_ids: torch.Tensor  # int32 [tokens]; -1 for padding
-    key_counts: torch.Tensor  # int32 [tokens]
-    max_keys: int
+from shared_ops.formats.index_page import SCALE_BYTES
+from shared_ops.models.sparse.layer import LatentAttention, TokenMap
+from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_indexer
 
 
 class SparseMlaBackend(AttentionBackend):
@@ -27,8 +21,20 @@ class SparseMlaBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = pool = runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
-        self.kv_format = "fp8_ds_mla" if pool.dsa_kv_cache_store_fp8 else "plain"
+        kv_format = "fp8_ds_mla" if pool.dsa_kv_cache_store_fp8 else "plain"
+        self.attention = LatentAttention(pool.kv_lora_rank, kv_format)
         self.context_length = runner.model_config.context_len
+        self._warm_up(runner.model_config)
+
+    def _warm_up(self, model: Any) -> None:
+        config, pool = model.hf_config, self.token_to_kv_pool
+        rows = torch.zeros_like(self._latent_cache(pool.start_layer)[:1])
+        heads = config.num_attention_heads // get_parallel().attn_tp_size
+        warm_up_attention(config, model.dtype, rows, self.attention, heads)
+        keys = rows.new_zeros(
+            (1, pool.page_size, pool.index_head_dim + SCALE_BYTES), dtype=torch.uint8
+        )
+        warm_up_indexer(config, model.dtype, keys, as_slots=True)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         if not forward_batch.forward_mode.is_idle():
@@ -57,6 +63,11 @@ class SparseMlaBackend(AttentionBackend):
             key_counts = batch.positions + 1
         self.forward_metadata = TokenMap(block_table, request_ids, key_counts.int(), max_keys)
 
+    def _latent_cache(self, layer_id: int) -> torch.Tensor:
+        """[slots, 1, width]"""
+        pool = self.token_to_kv_pool
+        return pool.get_key_buffer(layer_id).view(pool.store_dtype)
+
     def index_cache(self, layer_id: int) -> torch.Tensor:
         pool = self.token_to_kv_pool
         return pool.get_index_k_with_scale_buffer(layer_id).unflatten(1, (pool.page_size, -1))
@@ -72,15 +83,11 @@ class SparseMlaBackend(AttentionBackend):
         *,
         topk_indices: torch.Tensor,
     ) -> torch.Tensor:
-        pool = self.token_to_kv_pool
-        cache = pool.get_key_buffer(layer.layer_id).view(pool.store_dtype)  # [slots, 1, width]
+        cache, tokens = self._latent_cache(layer.layer_id), self.forward_metadata
         if save_kv_cache:
-            latent, rope = k[:, 0].split([pool.kv_lora_rank, pool.qk_rope_head_dim], dim=-1)
-            slots = forward_batch.out_cache_loc
-            write_mla_cache(latent, rope, cache, slots, kv_format=self.kv_format)
-        out, _, _ = sparse_mla_attention(
-            q, cache, topk_indices, layer.scaling, layer.v_head_dim, kv_format=self.kv_format
-        )
+            latent, rope = k[:, 0].tensor_split([self.attention.latent_width], dim=-1)
+            self.attention.write(latent, rope, cache, forward_batch.out_cache_loc)
+        out = self.attention.attend(q, cache, topk_indices, tokens, layer.scaling)
         return out.flatten(1)
 
     forward_decode = forward_extend

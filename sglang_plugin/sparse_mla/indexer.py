@@ -10,7 +10,8 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_device
 from torch import nn
 
-from shared_ops import indexer_topk, quantize_index_queries, write_index_cache
+from shared_ops.models.sparse.config import INNER_NORM_EPS
+from shared_ops.models.sparse.layer import index_operands, select_keys
 
 
 class TwinhullIndexer(nn.Module):
@@ -42,7 +43,7 @@ class TwinhullIndexer(nn.Module):
         alt_stream: Any,
     ) -> None:
         super().__init__()
-        self.head_dim, self.rope_dim, self.index_topk = index_head_dim, rope_head_dim, index_topk
+        self.config, self.index_topk = config, index_topk
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
             return ReplicatedLinear(
@@ -53,8 +54,7 @@ class TwinhullIndexer(nn.Module):
         self.wq_b = linear("wq_b", q_lora_rank, index_n_heads * index_head_dim, quant_config)
         self.wk = linear("wk", hidden_size, index_head_dim, key_quantization)
         self.weights_proj = linear("weights_proj", hidden_size, index_n_heads, None)
-        eps = getattr(config, "index_k_norm_eps", None) or 1e-6
-        self.k_norm = LayerNorm(index_head_dim, eps=eps, dtype=torch.float32)
+        self.k_norm = LayerNorm(index_head_dim, eps=INNER_NORM_EPS, dtype=torch.float32)
         self.rotary_emb = get_rope_wrapper(
             rope_head_dim,
             rotary_dim=rope_head_dim,
@@ -77,21 +77,11 @@ class TwinhullIndexer(nn.Module):
         """Caches this batch's keys. Returns int32 [tokens, top-k] cache slots, padded with -1."""
         if forward_batch.forward_mode.is_idle():
             return x.new_full((len(x), self.index_topk), -1, dtype=torch.int32)
-        q = self.wq_b(q_lora)[0].unflatten(-1, (-1, self.head_dim))
-        k = self.k_norm(self.wk(x)[0])
-        q_rope, k_rope = q[..., : self.rope_dim], k[:, None, : self.rope_dim]
-        q_rope[:], k_rope[:] = self.rotary_emb(positions, q_rope, k_rope)
-
+        q, k, weights = self.wq_b(q_lora)[0], self.k_norm(self.wk(x)[0]), self.weights_proj(x)[0]
         backend = get_attn_backend()
-        cache, tokens = backend.index_cache(layer_id), backend.forward_metadata
-        write_index_cache(k, cache, forward_batch.out_cache_loc)
-        return indexer_topk(
-            *quantize_index_queries(q, self.weights_proj(x)[0]),
-            cache,
-            tokens.block_table,
-            tokens.request_ids,
-            tokens.key_counts,
-            self.index_topk,
-            max_keys=tokens.max_keys,
+        return select_keys(
+            *index_operands(q, k, weights, positions, self.rotary_emb, self.config),
+            *(backend.index_cache(layer_id), forward_batch.out_cache_loc, backend.forward_metadata),
+            topk=self.index_topk,
             as_slots=True,
         )

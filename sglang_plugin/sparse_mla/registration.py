@@ -1,5 +1,7 @@
 """The sparse MLA flag: what it accepts, and what it puts in place."""
 
+import json
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -9,9 +11,9 @@ from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS, WORKER_HOOKS
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
+from shared_ops.models.families import family_of
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
-_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV3ForCausalLM")
 
 _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(options.ATTENTION_FIELDS, (None, SPARSE_MLA_BACKEND)),
@@ -31,21 +33,17 @@ _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "indexer_kv_cache_dtype": (None,),
     "enable_two_batch_overlap": (False,),
     "enable_deterministic_inference": (False,),
-}
-
-# The config fields that SGLang's own indexer and attention read, and the values that ours honour.
-_ALLOWED_CONFIG: dict[str, tuple[Any, ...]] = {
-    "kv_lora_rank": (512,),
-    "qk_rope_head_dim": (64,),
-    "index_head_dim": (128,),
-    "index_rope_dim": (None, 64),
-    "index_kpool": (None, 1),
-    "index_k_norm_type": (None, "layer"),
-    "index_init_tokens": (None, 0),
-    "index_local_tokens": (None, 0),
-    "indexer_ssmax_scaling": (None, False),
-    "mla_nope": (None, False),
-    "learnable_sink": (None, False),
+    "rl_on_policy_target": (None,),
+    "enable_lora": (None, False),
+    "lora_paths": (None, []),
+    "model_impl": ("auto", "sglang"),
+    # These move pages to another memory, or to another server.
+    "disaggregation_mode": ("null",),
+    "enable_hierarchical_cache": (False,),
+    "hicache_storage_backend": (None,),
+    "enable_unified_cache_external_linker": (False,),
+    "enable_lmcache": (False,),
+    "enable_flexkv": (False,),
 }
 
 
@@ -61,13 +59,16 @@ def request(server_args: Any) -> str | None:
         return _FLAG
     # SGLang's own sparse backend cannot run on our platform.
     if named == {None} and active_device() and options.architectures(server_args):
-        return _FLAG if _has_indexer(options.model_config(server_args).hf_config) else None
+        return (
+            _FLAG if family_of(options.model_config(server_args).hf_config, "sparse_mla") else None
+        )
     return None
 
 
 def configure(server_args: Any) -> None:
     model = options.model_config(server_args)
-    _check_model(model.hf_config)
+    _check_platform(options.current(server_args).device)
+    _settle_config(server_args, model.hf_config)
     plain = ("auto", "bf16", "bfloat16") if model.dtype == torch.bfloat16 else ("auto",)
     # SGLang's name for the 656-byte rows of fp8_ds_mla is fp8_e4m3.
     allowed = {**_ALLOWED_OPTIONS, "kv_cache_dtype": (*plain, "fp8_e4m3")}
@@ -89,23 +90,35 @@ def install() -> None:
     )
 
     from sglang_plugin.sparse_mla.backend import SparseMlaBackend
+    from sglang_plugin.sparse_mla.model import check_the_models
 
     apply_hooks(LAUNCHER_HOOKS + WORKER_HOOKS)
+    check_the_models()
     register_attention_backend(SPARSE_MLA_BACKEND)(SparseMlaBackend)
     # A backend without a handler gets dense attention in prefill.
     AttentionBackendRegistry.register(SPARSE_MLA_BACKEND, lambda *_: AttnForwardMethod.MLA)
 
 
-def _has_indexer(config: Any) -> bool:
-    return config.architectures[0] in _ARCHITECTURES and bool(getattr(config, "index_topk", None))
+def _check_platform(device: str) -> None:
+    if torch.version.hip or not (device == "cuda" or active_device()):
+        found = "ROCm" if torch.version.hip else f"SGLang's {device} platform"
+        raise ValueError(
+            f"twinhull: {_FLAG} does not support {found}: it runs on CUDA and the twinhull platform"
+        )
 
 
-def _check_model(config: Any) -> None:
-    if not _has_indexer(config):
+def _settle_config(server_args: Any, config: Any) -> None:
+    """Each worker reads the config anew, so what was completed travels as an override."""
+    if not (family := family_of(config, "sparse_mla")):
         raise ValueError(
             f"twinhull: {_FLAG} serves DeepSeek V3.2 and GLM-5 models, which have an indexer; "
             f"this {config.architectures[0]} is not one"
         )
-    for field, values in _ALLOWED_CONFIG.items():
-        if (value := getattr(config, field, None)) not in values:
-            raise ValueError(f"twinhull: {_FLAG} does not support a model with {field}={value!r}")
+    overrides = json.loads(options.current(server_args).json_model_override_args)
+    before = deepcopy(vars(config))
+    if faults := family.settle(config, overrides):
+        raise ValueError(f"twinhull: {_FLAG} does not support a model with {'; '.join(faults)}")
+    overrides |= {
+        field: value for field, value in vars(config).items() if before.get(field) != value
+    }
+    options.decide(server_args, json_model_override_args=json.dumps(overrides))

@@ -12,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from testbed import logprobs
-from testbed.cases.sparse_mla import FP8_BLOCK, VOCAB_SIZE, checkpoint
+from testbed.cases.sparse_mla import VOCAB_SIZE, checkpoint
+from testbed.cases.sparse_mla_weights import FP8_BLOCK
 
 NEW_TOKENS = 8
 PROMPT_LENGTHS = (150, 70, 28)  # two full pages; past top-k; passing it while decoding
+EVERY_KEY = 2**20  # a top-k that leaves none out
 FLOAT32_NOISE = 2e-6  # between two implementations' indexer queries and keys, of size 1
 # Hopper's tensor cores add fp8 products in fewer bits than float32 has.
 FP8_SUM_NOISE = 2**-13 if torch.cuda.is_available() else 0
@@ -73,11 +75,17 @@ def _may_swap(q, k, weights, topk):
 
 @cache
 def model(family, dtype=torch.float32, fp8_cache=False, fp8_inputs=False, **changes):
+    """`changes` are those of `checkpoint`, and the rest those of `with_engine_rounding`."""
+    return with_engine_rounding(load(checkpoint(family, **changes), dtype), fp8_cache, fp8_inputs)
+
+
+def load(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False):
     """`fp8_cache` rounds latent rows as fp8_ds_mla does, and `fp8_inputs` rounds what enters a
-    projection as block-fp8 products do. `changes` are those of `checkpoint`."""
-    loaded = AutoModelForCausalLM.from_pretrained(
-        checkpoint(family, **changes), dtype=dtype, attn_implementation="eager"
-    )
+    projection as block-fp8 products do. The indexer's operands are always rounded."""
     loaded.unsettled = None
     for name, module in loaded.named_modules():
         if name.endswith(".indexer"):
@@ -112,7 +120,7 @@ def reference(family, tokens, **options):
 
 @cache
 def prompts(family):
-    return [_settled_prompt(model(family), length) for length in PROMPT_LENGTHS]
+    return [settled_prompt(model(family), length) for length in PROMPT_LENGTHS]
 
 
 def jobs(family):
@@ -121,11 +129,11 @@ def jobs(family):
     return continued + [(prompts(family)[0][:length], 1) for length in (1, 33, 64, 65, 129)]
 
 
-def _settled_prompt(reference_model, length):
+def settled_prompt(reference_model, length, new_tokens=NEW_TOKENS):
     """Redraws tokens until the prompt and its greedy continuation select with a margin."""
     generator = torch.Generator().manual_seed(length)
     tokens = torch.randint(VOCAB_SIZE, (length,), generator=generator).tolist()
-    while len(tokens) < length + NEW_TOKENS:
+    while len(tokens) < length + new_tokens:
         reference_model.unsettled = unsettled = []
         following = logprobs.reference_logprobs(reference_model, tokens)[-1].argmax()
         reference_model.unsettled = None
@@ -146,16 +154,20 @@ def assert_matches(family, answer):
 def assert_close(
     family, answers, dtype=torch.bfloat16, fp8_cache=False, fp8_inputs=False, factor=1.5, **changes
 ):
-    """For coarser arithmetic, where keys do swap: at most `factor` times transformers' own error.
-
-    Also checks that this bound would catch an engine that ignored the selection.
-    """
+    """For coarser arithmetic, where keys do swap: at most `factor` times transformers' error."""
     arithmetic = {"dtype": dtype, "fp8_cache": fp8_cache, "fp8_inputs": fp8_inputs}
+    variants = changes, changes | arithmetic, changes | {"index_topk": EVERY_KEY}
+    references = ([reference(family, a.sequence, **how) for a in answers] for how in variants)
+    assert_within_bound(answers, *references, factor)
+
+
+def assert_within_bound(answers, exacts, coarses, denses, factor=1.5):
+    """Takes each answer's reference in float32, in the engine's arithmetic, and without a top-k.
+
+    Also checks that the bound would catch an engine that ignored the selection.
+    """
     errors, own_errors, dense_errors = [], [], []
-    for answer in answers:
-        exact = reference(family, answer.sequence, **changes)
-        coarse = reference(family, answer.sequence, **arithmetic, **changes)
-        dense = reference(family, answer.sequence, **changes | {"index_topk": 2**20})
+    for answer, exact, coarse, dense in zip(answers, exacts, coarses, denses, strict=True):
         errors.append(logprobs.logprob_errors(answer, exact))
         scored = slice(len(answer.sequence) - 1 - len(errors[-1]), len(answer.sequence) - 1)
         own_errors.append((coarse - exact)[scored].abs().mean(-1))

@@ -4,13 +4,15 @@ import pytest
 import torch
 
 from testbed.cases import sparse_mla_reference as reference
-from testbed.cases.sparse_mla import FAMILIES, checkpoint
+from testbed.cases import sparse_mla_released as released
+from testbed.cases.sparse_mla import checkpoint
 from testbed.sglang_server import SglangServer
 from tests.support.load import run_load
 
 pytestmark = pytest.mark.slow
 
-FLAGS = ("--attention-backend", "twinhull_sparse_mla", "--chunked-prefill-size", 64)
+BACKEND = ("--attention-backend", "twinhull_sparse_mla")
+FLAGS = (*BACKEND, "--chunked-prefill-size", 64)
 FLOAT32 = ("--dtype", "float32")
 FP8_CACHE = ("--kv-cache-dtype", "fp8_e4m3")
 OPERATORS = {"sparse_mla_attention", "write_mla_cache", "write_index_cache", "indexer_topk"}
@@ -65,11 +67,32 @@ def test_fp8_cache_is_as_close_as_its_rounding_allows():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cache", [(), FP8_CACHE], ids=["bf16", "fp8"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_triton_with_decode_graphs(family, cache):
-    flags = (*FLAGS, *cache, "--decode-log-interval", 1)
-    with SglangServer(checkpoint(family), *flags, gpu=True) as server:
-        reference.assert_close(family, answers(server, family), fp8_cache=bool(cache))
+@pytest.mark.parametrize(
+    ("family", "cache", "stock"),
+    [
+        ("deepseek_v32", "auto", True),
+        ("deepseek_v32", "fp8_e4m3", True),
+        ("glm_moe_dsa", "auto", True),
+        ("glm_moe_dsa", "fp8_e4m3", True),
+        ("glm_moe_dsa", "auto", False),
+    ],
+)
+def test_on_kernels_with_decode_graphs(family, cache, stock):
+    flags = (*FLAGS, "--kv-cache-dtype", cache, "--decode-log-interval", 1)
+    with SglangServer(checkpoint(family), *flags, gpu=True, stock=stock) as server:
+        compiled = server.kernels()
+        reference.assert_close(family, answers(server, family), fp8_cache=cache != "auto")
         assert backends_of(server) <= {"triton", "hopper"}
         assert server.replayed_graphs()
+        assert server.kernels() == compiled
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", released.RELEASES)
+def test_the_released_widths_on_the_stock_platform(name):
+    flags = (*BACKEND, "--chunked-prefill-size", 2048, "--decode-log-interval", 1)
+    with SglangServer(released.checkpoint(name), *flags, gpu=True, stock=True) as server:
+        served = released.ask(server)
+        assert backends_of(server) <= {"triton", "hopper"}
+        assert server.replayed_graphs()
+    released.assert_close(name, served)

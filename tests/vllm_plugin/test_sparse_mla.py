@@ -59,9 +59,10 @@ def test_two_ranks():
         assert hit.cached_tokens == 128
 
 
-def test_two_pipeline_stages_with_small_pages_and_no_flag():
-    family = "glm_moe_dsa"
-    with Engine(checkpoint(family), pipeline_parallel_size=2, block_size=16) as engine:
+def test_a_stage_that_begins_at_a_shared_layer_with_small_pages_and_no_flag():
+    family, env = "glm_moe_dsa", {"VLLM_PP_LAYER_PARTITION": "1,3"}
+    options = {"pipeline_parallel_size": 2, "block_size": 16, "max_num_batched_tokens": CHUNK}
+    with Engine(checkpoint(family), env=env, **options) as engine:
         check(engine, family, reference.prompts(family))
         assert engine.log().count(f"using --attention-backend {BACKEND}, because") == 1
 

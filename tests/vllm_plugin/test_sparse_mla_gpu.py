@@ -1,5 +1,6 @@
 """Sparse-MLA checkpoints on vLLM's stock CUDA platform, on our kernels and in CUDA graphs."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -33,9 +34,11 @@ def assert_ran_in_graphs(engine):
 
 def check(engine, family, prompts=PROMPTS, **arithmetic):
     """Prefill and decode are judged apart, so that neither hides in the other's mean."""
+    compiled = engine.kernels()
     reference.assert_close(family, engine.generate(prompts, 1), **arithmetic)
     decoded = engine.generate(prompts, NEW_TOKENS, prompt_logprobs=False)
     reference.assert_close(family, decoded, **arithmetic)
+    assert engine.kernels() == compiled
     assert_ran_in_graphs(engine)
 
 
@@ -88,11 +91,24 @@ def test_the_real_top_k_and_head_counts():
         reference.assert_close(family, [replace(answer, prompt_logprobs=judged)], **sizes)
 
 
-def test_float32_matches_closely():
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"dtype": "float32"}, "16-bit"),
+        ({"env": {"TWINHULL_BACKEND": "reference"}}, "is reference"),
+    ],
+    ids=["float32", "asked"],
+)
+def test_the_reference_operators_run_without_graphs(options, reason):
     family = "glm_moe_dsa"
-    with Engine(checkpoint(family), dtype="float32", enforce_eager=True, **OPTIONS) as engine:
-        for answer in engine.generate(reference.prompts(family), reference.NEW_TOKENS):
-            reference.assert_matches(family, answer)
+    with Engine(checkpoint(family), **OPTIONS | options) as engine:
+        if "dtype" in options:
+            for answer in engine.generate(reference.prompts(family), reference.NEW_TOKENS):
+                reference.assert_matches(family, answer)
+        else:
+            reference.assert_close(family, engine.generate(PROMPTS, 8))
+        assert ("sparse_mla_attention", "reference") in engine.usage()
+        assert re.search(f"without CUDA graphs: .*{reason}", engine.log())
 
 
 def hide_deep_gemm():

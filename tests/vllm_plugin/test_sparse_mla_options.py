@@ -1,5 +1,6 @@
 """When the sparse backend is chosen, and what it refuses before any worker starts."""
 
+import json
 import re
 from importlib import import_module
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from testbed import vllm_engine
 from testbed.cases import jet_nemotron
 from testbed.cases.sparse_mla import checkpoint
+from testbed.cases.sparse_mla_released import released_config
 from tests.vllm_plugin.test_sparse_mla import BACKEND
 from vllm_plugin.sparse_mla import choice
 
@@ -42,7 +44,7 @@ def model_class(config):
         ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "indexer_kv_dtype mxfp4"),
         ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
         ({"hf_overrides": {"kv_lora_rank": 256}}, "kv_lora_rank=256"),
-        ({"pipeline_parallel_size": 4}, "a stage that starts at layer 1"),
+        ({"pipeline_parallel_size": 5}, "--pipeline-parallel-size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -56,15 +58,33 @@ def test_another_architecture_is_refused():
         engine_config(jet_nemotron.TINY, attention_backend=BACKEND)
 
 
-def test_sharing_that_vllm_would_not_see_is_refused_and_the_advice_works():
-    sharing = {"index_topk_pattern": None, "indexer_types": ["full", "shared"] * 2}
-    with pytest.raises(ValueError, match='"index_topk_pattern": "FSFS"'):
-        engine_config(attention_backend=BACKEND, hf_overrides=sharing)
-    engine_config(attention_backend=BACKEND, hf_overrides=sharing | {"index_topk_pattern": "FSFS"})
+@pytest.mark.parametrize("stages", [1, 2, 3, 8, 16])
+def test_glm_5_2s_released_config_needs_no_override(tmp_path, stages):
+    released = released_config("GLM-5.2-FP8")
+    del released["quantization_config"]  # which the CPU platform refuses
+    (tmp_path / "config.json").write_text(json.dumps(released))
+    config = engine_config(tmp_path, attention_backend=BACKEND, pipeline_parallel_size=stages)
+    assert config.model_config.hf_config.index_topk_pattern == "FF" + "FSSS" * 19
 
 
 def test_the_user_may_share_more_layers_than_the_checkpoint():
-    engine_config(attention_backend=BACKEND, hf_overrides={"index_topk_pattern": "FSSS"})
+    config = engine_config(attention_backend=BACKEND, hf_overrides={"index_topk_pattern": "FSSS"})
+    assert config.model_config.hf_config.indexer_types == ["full", *["shared"] * 3]
+
+
+@pytest.mark.parametrize(("asked", "served"), [("auto", "fp8_ds_mla"), ("bfloat16", "bfloat16")])
+def test_a_checkpoint_that_asks_for_an_fp8_cache_gets_it_unless_overruled(
+    monkeypatch, asked, served
+):
+    from vllm.engine import arg_utils
+
+    # The CPU platform refuses the weights, so only vLLM's choice of cache sees their config.
+    scheme = released_config("GLM-5.2-NVFP4")["quantization_config"]
+    model = SimpleNamespace(hf_config=SimpleNamespace(quantization_config=scheme))
+    resolve = arg_utils.resolve_kv_cache_dtype_string
+    monkeypatch.setattr(arg_utils, "resolve_kv_cache_dtype_string", lambda d, _: resolve(d, model))
+    config = engine_config(attention_backend=BACKEND, kv_cache_dtype=asked, dtype="bfloat16")
+    assert config.cache_config.cache_dtype == served
 
 
 def test_compiled_graphs_are_cut_at_the_indexer():

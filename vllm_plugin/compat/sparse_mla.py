@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_plugin import names
-from vllm_plugin.compat.graphs import split_graphs_at
+from vllm_plugin.compat.graphs import run_the_reference_eagerly, split_graphs_at
 from vllm_plugin.compat.patch import Patch
 from vllm_plugin.sparse_mla import choice, options
 
@@ -16,6 +16,9 @@ def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
             return verify(self)
         options.configure(self)
         split_graphs_at(f"twinhull::{names.INDEXER_OP}")
+        dtype = self.model_config.dtype
+        reason = "its kernels take 16-bit queries" if dtype.itemsize > 2 else None
+        run_the_reference_eagerly(self, names.SPARSE_MLA_BACKEND, reason)
         cache_dtype = self.cache_config.cache_dtype
         verify(self)
         if self.cache_config.cache_dtype not in options.CACHE_DTYPES:
@@ -33,6 +36,21 @@ def _resolve_to_our_model(resolve: Callable[..., Any]) -> Callable[..., Any]:
         return model, model_config.architecture
 
     return resolve_model_cls
+
+
+def _expect_every_tensor(reload: Callable[..., None]) -> Callable[..., None]:
+    def reload_model(
+        self: Any, vllm_config: Any, model_config: Any, model: Any, **how: Any
+    ) -> None:
+        if not options.is_configured(model_config):
+            return reload(self, vllm_config, model_config, model, **how)
+        model.checked_load.whole = True
+        try:
+            reload(self, vllm_config, model_config, model, **how)
+        finally:
+            model.checked_load.whole = False
+
+    return reload_model
 
 
 CONFIGURE = Patch(
@@ -69,4 +87,24 @@ USE_OUR_INDEXER = Patch(
     reason="vLLM's indexer refuses to be built without DeepGEMM. Held while our model is built.",
     removable_when="vLLM's sparse models take their indexer from the attention backend.",
 )
-PATCHES = [CONFIGURE, USE_OUR_MODEL, USE_OUR_INDEXER]
+CHECK_RELOADS = Patch(
+    target="vllm.model_executor.model_loader.base_loader:BaseModelLoader.reload_model",
+    parameters=("self", "vllm_config", "model_config", "model", "is_checkpoint_format"),
+    replace=_expect_every_tensor,
+    reason="A model cannot tell a reload from disk, which must be whole, from a partial update.",
+    removable_when="vLLM refuses a reloaded checkpoint that lacks a tensor.",
+)
+SKIP_BF16_ROUTER = Patch(
+    target=(
+        "vllm.model_executor.layers.fused_moe.router.gate_linear:"
+        "GateLinear._register_sm90_bf16x3_warmup"
+    ),
+    parameters=("self",),
+    replace=lambda _: lambda self: None,
+    reason=(
+        "A float32 router imports CUTLASS to warm up a kernel for bf16 inputs, which a float32 "
+        "model never has. Held while such a model is built."
+    ),
+    removable_when="vLLM's router looks at the model's dtype.",
+)
+PATCHES = [CONFIGURE, USE_OUR_MODEL, USE_OUR_INDEXER, CHECK_RELOADS, SKIP_BF16_ROUTER]

@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config
+from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl, MultipleOf
 
-from shared_ops import positions_to_slots, sparse_mla_attention, write_mla_cache
+from shared_ops import positions_to_slots
+from shared_ops.models.sparse.layer import LatentAttention
+from shared_ops.models.sparse.warm_up import warm_up_attention
 from vllm_plugin import names
 from vllm_plugin.sparse_mla import options
 from vllm_plugin.sparse_mla.metadata import TokenMetadata, TokenMetadataBuilder
@@ -37,11 +39,14 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         self.head_size = head_size
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
-        self.kv_format = "fp8_ds_mla" if kv_cache_dtype == "fp8_ds_mla" else "plain"
         self.kv_lora_rank = kv_lora_rank
-        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        kv_format = "fp8_ds_mla" if kv_cache_dtype == "fp8_ds_mla" else "plain"
+        self.attention = LatentAttention(kv_lora_rank, kv_format, bool(envs.VLLM_BATCH_INVARIANT))
         # One for the whole model: a layer without an indexer finds the last selection in it.
         self.topk_indices_buffer = topk_indices_buffer
+
+    def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
+        warm_up_attention(model.hf_config, model.dtype, page, self.attention, self.num_heads)
 
     def record_logical_topk_ready(self) -> None:
         """The indexer runs on the same stream, so there is nothing to wait for."""
@@ -65,8 +70,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         if kv_cache.numel() == 0:  # a profiling run
             return
         count = min(len(slot_mapping), len(kv_c_normed))  # either may be padded
-        latent, rope, slots = kv_c_normed[:count], k_pe[:count, 0], slot_mapping[:count]
-        write_mla_cache(latent, rope, kv_cache, slots, kv_format=self.kv_format)
+        self.attention.write(kv_c_normed[:count], k_pe[:count, 0], kv_cache, slot_mapping[:count])
 
     def forward_mqa(
         self,
@@ -82,18 +86,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
             attn_metadata.request_ids,
             kv_c_and_k_pe_cache.shape[1],
         )
-        out, _, _ = sparse_mla_attention(
-            q,
-            kv_c_and_k_pe_cache,
-            slots,
-            self.scale,
-            self.kv_lora_rank,
-            # A token with fewer keys than top-k has them all, at the front of its row.
-            topk_length=attn_metadata.key_counts,
-            kv_format=self.kv_format,
-            batch_invariant=self.batch_invariant,
-        )
-        return out, None
+        return self.attention.attend(q, kv_c_and_k_pe_cache, slots, attn_metadata, self.scale), None
 
 
 class SparseMLABackend(AttentionBackend):

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from shared_ops.models.families import family_of
 from shared_ops.runtime.log import warn_once
 from vllm_plugin import discovery, names
-from vllm_plugin.sparse_mla.options import ARCHITECTURES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,7 +19,8 @@ def choose_backend(config: "VllmConfig") -> bool:
         return False
     ours = AttentionBackendEnum[names.SPARSE_MLA_BACKEND]
     is_open = attention.backend is None and not attention.backend_per_kind
-    if is_open and config.model_config.architecture in ARCHITECTURES and (gap := _gap_in_vllm()):
+    is_sparse = family_of(config.model_config.hf_config, "sparse_mla")
+    if is_open and is_sparse and (gap := _gap_in_vllm()):
         warn_once(f"using --attention-backend {ours.name}, because {gap}")
         attention.backend = ours
     return attention.backend is not None and attention.backend.name == ours.name

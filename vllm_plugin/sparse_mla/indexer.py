@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.config import CacheConfig, VllmConfig
+from vllm.config import CacheConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.layernorm import LayerNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
@@ -15,8 +15,10 @@ from vllm.model_executor.layers.sparse_attn_indexer import (
 )
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
-from shared_ops import indexer_topk, quantize_index_queries, write_index_cache
 from shared_ops.formats.index_page import SCALE_BYTES
+from shared_ops.models.sparse.config import INNER_NORM_EPS
+from shared_ops.models.sparse.layer import index_operands, select_keys
+from shared_ops.models.sparse.warm_up import warm_up_indexer
 from shared_ops.runtime.torch_ops import opaque_op
 from vllm_plugin import names
 from vllm_plugin.sparse_mla.backend import SparseMLABackend
@@ -27,6 +29,9 @@ _MOST_SCRATCH_BYTES = 512 * 2**20  # what `indexer_topk` promises
 class IndexKeyCache(DeepseekV32IndexerCache):
     def get_attn_backend(self) -> type[SparseMLABackend]:
         return SparseMLABackend
+
+    def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
+        warm_up_indexer(model.hf_config, model.dtype, page, as_slots=False)
 
 
 class Indexer(nn.Module):
@@ -50,7 +55,7 @@ class Indexer(nn.Module):
         self.topk_tokens = config.index_topk
         self.n_head = config.index_n_heads
         self.head_dim = config.index_head_dim
-        self.rope_dim = config.qk_rope_head_dim
+        self.config = config
         self.max_model_len = vllm_config.model_config.max_model_len
         self.topk_indices_buffer = topk_indices_buffer
         self.wq_b = ReplicatedLinear(
@@ -61,7 +66,7 @@ class Indexer(nn.Module):
             prefix=f"{prefix}.wq_b",
         )
         init_indexer_wk_weights_proj(self, hidden_size, quant_config, prefix)
-        self.k_norm = LayerNorm(self.head_dim, eps=1e-6, dtype=torch.float32)
+        self.k_norm = LayerNorm(self.head_dim, eps=INNER_NORM_EPS, dtype=torch.float32)
         self.k_cache = IndexKeyCache(
             self.head_dim + SCALE_BYTES, torch.uint8, f"{prefix}.k_cache", cache_config
         )
@@ -76,20 +81,11 @@ class Indexer(nn.Module):
         positions: torch.Tensor,
         rotary_emb: nn.Module,
     ) -> None:
-        q = self.wq_b(q_latent)[0].view(-1, self.n_head, self.head_dim)
         k, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], -1)
-        k = self.k_norm(k)[:, None]
-        q_rope, k_rope = rotary_emb(positions, q[..., : self.rope_dim], k[..., : self.rope_dim])
-        q, k = self._with_rope(q, q_rope), self._with_rope(k, k_rope)
-        # The model also scales the weights by positive constants, which changes no selection.
-        q, weights = quantize_index_queries(q, weights)
-        _select_keys(
-            q, weights, k[:, 0], self.topk_indices_buffer, self.k_cache.prefix, self.max_model_len
+        operands = index_operands(
+            self.wq_b(q_latent)[0], self.k_norm(k), weights, positions, rotary_emb, self.config
         )
-
-    def _with_rope(self, x: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
-        """A new tensor, because `rope` may or may not be a view of `x`."""
-        return torch.cat([rope.reshape(-1, x.shape[1], self.rope_dim), x[..., self.rope_dim :]], -1)
+        _select_keys(*operands, self.topk_indices_buffer, self.k_cache.prefix, self.max_model_len)
 
 
 @opaque_op(names.INDEXER_OP, mutates=("selection",))
@@ -108,15 +104,8 @@ def _select_keys(
         k.new_empty(min(_MOST_SCRATCH_BYTES, 4 * len(q) * max_model_len), dtype=torch.uint8)
         return
     tokens = slice(batch.num_actual_tokens)
-    write_index_cache(k[tokens], cache, batch.slot_mapping[tokens])
-    indexer_topk(
-        q[tokens],
-        weights[tokens],
-        cache,
-        batch.block_table,
-        batch.request_ids,
-        batch.key_counts,
-        selection.shape[1],
-        max_keys=batch.max_keys,
+    select_keys(
+        *(q[tokens], weights[tokens], k[tokens], cache, batch.slot_mapping[tokens], batch),
+        topk=selection.shape[1],
         out=selection[tokens],
     )

@@ -15,13 +15,11 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
+from shared_ops.models.sparse.layer import TokenMap
+
 
 @dataclass
-class TokenMetadata:
-    request_ids: torch.Tensor  # -1 for the padding of a CUDA graph
-    key_counts: torch.Tensor
-    max_keys: int
-    block_table: torch.Tensor
+class TokenMetadata(TokenMap):
     slot_mapping: torch.Tensor
     # vLLM's MLA layer sends what is counted as decode to `forward_mqa`: here, everything.
     num_actual_tokens: int
@@ -49,6 +47,12 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
         # A replayed graph reads the addresses that it was captured with.
         self._request_ids = torch.empty_like(self._tokens)
         self._key_counts = torch.empty_like(self._tokens)
+
+        # Only now is the page size final.
+        page = torch.zeros(kv_cache_spec.real_page_size_bytes, dtype=torch.uint8, device=device)
+        page = page.view(kv_cache_spec.dtype).view(1, kv_cache_spec.block_size, -1)
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        getattr(layer, "impl", layer).warm_up(vllm_config.model_config, page)
 
     def build(
         self,

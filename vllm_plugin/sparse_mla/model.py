@@ -1,12 +1,87 @@
-"""DeepSeek V3.2 and GLM-5: vLLM's portable model, built with twinhull's indexer."""
+"""DeepSeek V3.2 and GLM-5: vLLM's portable model, with twinhull's indexer and checked loading."""
 
+from contextlib import nullcontext
+
+import torch
+from torch import nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_ep_group
+from vllm.model_executor.model_loader import ep_weight_filter
+from vllm.model_executor.models import utils
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
+from vllm.sequence import IntermediateTensors
 
-from vllm_plugin.compat.sparse_mla import USE_OUR_INDEXER
+from shared_ops.models.checkpoint import Tensors
+from shared_ops.models.sparse.checkpoint import CheckedLoad
+from shared_ops.models.sparse.layer import set_latent_norm_eps
+from vllm_plugin.compat.sparse_mla import CHECK_RELOADS, SKIP_BF16_ROUTER, USE_OUR_INDEXER
+
+_STREAMS = ["hidden_states", "residual"]
 
 
 class SparseMLAForCausalLM(DeepseekV2ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with USE_OUR_INDEXER.applied():
+        is_float32 = vllm_config.model_config.dtype == torch.float32
+        with USE_OUR_INDEXER.applied(), SKIP_BF16_ROUTER.applied() if is_float32 else nullcontext():
             super().__init__(vllm_config=vllm_config, prefix=prefix)
+        CHECK_RELOADS.apply()
+        set_latent_norm_eps(self)
+        config, layers = self.config, range(self.model.start_layer, self.model.end_layer)
+        self.checked_load = CheckedLoad(
+            *(self, config, layers),
+            quantized=self.quant_config is not None,
+            experts=_experts_read(vllm_config),
+            converts=_converts_as_it_loads,
+        )
+        # The top-k goes to the next stage with the hidden states, if any stage begins without one.
+        attention = self.model.layers[layers.start].self_attn.mla_attn.mla_attn
+        self._sent_along = utils.pp_topk_buffers(
+            config, attention.impl.topk_indices_buffer, range(config.num_hidden_layers)
+        )
+        self.make_empty_intermediate_tensors = utils.make_empty_intermediate_tensors_factory(
+            _STREAMS, config.hidden_size, self._sent_along
+        )
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None,
+        positions: torch.Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> torch.Tensor | IntermediateTensors:
+        if self._sent_along and (received := intermediate_tensors) is not None:
+            utils.copy_pp_buffers(received, self._sent_along)
+            intermediate_tensors = IntermediateTensors({name: received[name] for name in _STREAMS})
+        output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
+        if isinstance(output, IntermediateTensors):
+            for name, buffer in self._sent_along.items():
+                # A copy, because the next step overwrites the buffer while this one is being sent.
+                output[name] = buffer[: len(positions)].clone()
+        return output
+
+    def load_weights(self, weights: Tensors) -> set[str]:
+        return super().load_weights(self.checked_load(weights))
+
+    def process_weights_after_loading(self) -> None:
+        """Every loader ends here, also those that never call `load_weights`."""
+        self.checked_load.whole = False
+
+
+def _converts_as_it_loads(name: str, module: nn.Module) -> bool:
+    """Layers that are quantised on line, and the indexer's `wk`, which takes fp8 or 16 bits."""
+    is_online = getattr(getattr(module, "quant_method", None), "uses_meta_device", False)
+    return is_online or hasattr(module, "checkpoint_weight_loader")
+
+
+def _experts_read(config: VllmConfig) -> set[int] | None:
+    """The experts that vLLM's loader reads on this rank, if it skips the others."""
+    parallel, count = config.parallel_config, config.model_config.hf_config.n_routed_experts
+    if not (parallel.enable_expert_parallel and parallel.enable_ep_weight_filter):
+        return None
+    place = get_ep_group().world_size, get_ep_group().rank_in_group
+    if parallel.enable_eplb:
+        redundant = parallel.eplb_config.num_redundant_experts
+        return ep_weight_filter.compute_eplb_local_expert_ids(count, redundant, *place)
+    return ep_weight_filter.compute_local_expert_ids(
+        count, *place, parallel.expert_placement_strategy
+    )

@@ -1,18 +1,17 @@
 """The models and options that the backend serves. Anything else is refused at start-up."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from shared_ops.models.families import families, family_of
 from vllm_plugin import discovery, names
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8_ds_mla")
 PAGE_MULTIPLE = 16
 
 _FP8_ALIASES = ("fp8", "fp8_e4m3")  # as vLLM's FlashMLA backend reads them
-_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 # Kept on the transformers config, which every worker receives.
 _CONFIGURED = "twinhull_sparse_mla"
 
@@ -42,52 +41,16 @@ def _unsupported_model(config: "VllmConfig") -> list[str]:
     if refusal := platform_refusal():
         return [refusal]
     model = config.model_config
-    if model.architecture not in ARCHITECTURES:
-        return [f"{model.architecture}: it serves {' and '.join(ARCHITECTURES)}"]
-    return [
-        f"{field}={found} (it needs {size})"
-        for field, size in _SIZES.items()
-        if (found := getattr(model.hf_config, field, None)) != size
-    ] + _sharing_faults(model.hf_config, config.parallel_config.pipeline_parallel_size)
-
-
-def _sharing_faults(hf_config: Any, stages: int) -> list[str]:
-    """Cases in which vLLM would attend over a selection that no indexer, or the wrong one, made."""
-    from vllm.distributed.utils import get_pp_indices
-
-    layers = hf_config.num_hidden_layers
-    shares = [_shares_topk(hf_config, layer) for layer in range(layers)]
-    # The user may share more layers than the checkpoint does, but not fewer.
-    declared = getattr(hf_config, "indexer_types", None) or []
-    if any(kind == "shared" and not shared for kind, shared in zip(declared, shares, strict=False)):
-        pattern = "".join(kind[0].upper() for kind in declared)
-        return [
-            "indexer_types that vLLM would ignore: pass "
-            f'--hf-overrides \'{{"index_topk_pattern": "{pattern}"}}\''
-        ]
-    if shares[0]:
-        return ["an index_topk_pattern whose first layer has no indexer"]
-    firsts = (get_pp_indices(layers, stage, stages)[0] for stage in range(stages))
-    return [
-        f"--pipeline-parallel-size {stages} with a stage that starts at layer {first}, which "
-        "shares an earlier layer's top-k (move the boundary with VLLM_PP_LAYER_PARTITION)"
-        for first in firsts
-        if first < layers and shares[first]
-    ]
-
-
-def _shares_topk(hf_config: Any, layer: int) -> bool:
-    """As vLLM's model reads the config."""
-    if (pattern := getattr(hf_config, "index_topk_pattern", None)) is not None:
-        return layer < len(pattern) and pattern[layer] == "S"
-    since_offset = max(layer + 1 - getattr(hf_config, "index_skip_topk_offset", 2), 0)
-    return since_offset % getattr(hf_config, "index_topk_freq", 1) != 0
+    if not (family := family_of(model.hf_config, "sparse_mla")):
+        served = (name for family in families("sparse_mla") for name in family.architectures)
+        return [f"{model.architecture}: it serves {' and '.join(served)}"]
+    if is_configured(model):  # vLLM's model has since rewritten the rope's fields
+        return []
+    overridden = model.hf_overrides if isinstance(model.hf_overrides, dict) else ()
+    return family.settle(model.hf_config, overridden)
 
 
 def _unsupported_options(config: "VllmConfig") -> list[str]:
-    import torch
-    from vllm.platforms import current_platform
-
     model, cache = config.model_config, config.cache_config
     attention, parallel = config.attention_config, config.parallel_config
     requested = {
@@ -98,8 +61,8 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         f"--block-size {cache.block_size} (use a multiple of {PAGE_MULTIPLE})": (
             cache.block_size % PAGE_MULTIPLE
         ),
-        "--dtype float32 on a GPU without --enforce-eager": (
-            model.dtype == torch.float32 and current_platform.is_cuda() and not model.enforce_eager
+        "--pipeline-parallel-size above the number of layers": (
+            parallel.pipeline_parallel_size > model.hf_config.num_hidden_layers
         ),
         "--speculative-config": config.speculative_config is not None,
         "--enable-lora": config.lora_config is not None,

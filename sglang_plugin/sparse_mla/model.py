@@ -1,0 +1,55 @@
+"""SGLang's own DeepSeek and GLM models, with checked loading."""
+
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.models.deepseek_v2 import DeepseekV2ForCausalLM
+from torch import nn
+
+from sglang_plugin.compat.sparse_mla import extend_model
+from shared_ops.models.checkpoint import Tensors
+from shared_ops.models.families import families
+from shared_ops.models.sparse.checkpoint import CheckedLoad
+from shared_ops.models.sparse.layer import set_latent_norm_eps
+
+
+class CheckedModel(DeepseekV2ForCausalLM):
+    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
+        # A tied head would be the embedding itself, which a head in the checkpoint overwrites.
+        is_tied, config.tie_word_embeddings = config.tie_word_embeddings, False
+        super().__init__(config, quant_config, prefix)
+        config.tie_word_embeddings = is_tied
+        set_latent_norm_eps(self)
+        self.checked_load = CheckedLoad(
+            *(self, config, range(self.start_layer, self.end_layer)),
+            quantized=quant_config is not None,
+            converts=_converts_as_it_loads,
+        )
+
+    def begin_full_weight_load(self) -> None:
+        """SGLang announces a load from disk to a model that has this method and the next."""
+        self.checked_load.whole = True
+
+    def validate_loaded_weights(self) -> None:
+        """`load_weights` has done so, before anything was derived from the weights."""
+
+    def load_weights(self, weights: Tensors) -> None:
+        try:
+            super().load_weights(self.checked_load(weights))
+        finally:
+            self.checked_load.whole = False
+
+    def post_load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """The loaders that never call `load_weights` end here."""
+        self.checked_load.whole = False
+        super().post_load_weights(*args, **kwargs)
+
+
+def _converts_as_it_loads(name: str, module: nn.Module) -> bool:
+    return name.endswith("q_b_proj") and envs.SGLANG_NVFP4_CKPT_FP8_GEMM_IN_ATTN.get()
+
+
+def check_the_models() -> None:
+    served = (name for family in families("sparse_mla") for name in family.architectures)
+    for architecture in (*served, "DeepseekV3ForCausalLM"):
+        extend_model(architecture, CheckedModel)

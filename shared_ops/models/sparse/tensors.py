@@ -1,0 +1,76 @@
+"""The name and shape of every tensor of DeepSeek V3.2 and GLM-5, before any quantisation."""
+
+from typing import Any
+
+from shared_ops.models.checkpoint import EMBEDDING, HEAD, Shapes
+from shared_ops.models.sparse.config import has_experts, shares_topk
+
+FINAL_NORM = "model.norm.weight"
+
+
+def checkpoint_shapes(config: Any) -> Shapes:
+    """For a settled config. The MTP layers are left out."""
+    table = (config.vocab_size, config.hidden_size)
+    shapes: Shapes = {EMBEDDING: table, FINAL_NORM: (config.hidden_size,), HEAD: table}
+    for layer in range(config.num_hidden_layers):
+        shapes |= layer_shapes(config, layer)
+    return shapes
+
+
+def layer_shapes(config: Any, layer: int) -> Shapes:
+    hidden = config.hidden_size
+    mlp = _experts(config) if has_experts(config, layer) else _mlp(hidden, config.intermediate_size)
+    shapes: Shapes = {
+        "input_layernorm.weight": (hidden,),
+        **_below("self_attn", _attention(config)),
+        **({} if shares_topk(config, layer) else _below("self_attn.indexer", _indexer(config))),
+        "post_attention_layernorm.weight": (hidden,),
+        **_below("mlp", mlp),
+    }
+    return _below(f"model.layers.{layer}", shapes)
+
+
+def _below(module: str, shapes: Shapes) -> Shapes:
+    return {f"{module}.{name}": shape for name, shape in shapes.items()}
+
+
+def _attention(config: Any) -> Shapes:
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
+    nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    return {
+        "q_a_proj.weight": (q_rank, hidden),
+        "q_a_layernorm.weight": (q_rank,),
+        "q_b_proj.weight": (heads * (nope + rope), q_rank),
+        "kv_a_proj_with_mqa.weight": (kv_rank + rope, hidden),
+        "kv_a_layernorm.weight": (kv_rank,),
+        "kv_b_proj.weight": (heads * (nope + value), kv_rank),
+        "o_proj.weight": (hidden, heads * value),
+    }
+
+
+def _indexer(config: Any) -> Shapes:
+    heads, width = config.index_n_heads, config.index_head_dim
+    return {
+        "wq_b.weight": (heads * width, config.q_lora_rank),
+        "wk.weight": (width, config.hidden_size),
+        "k_norm.weight": (width,),
+        "k_norm.bias": (width,),
+        "weights_proj.weight": (heads, config.hidden_size),
+    }
+
+
+def _mlp(hidden: int, inner: int) -> Shapes:
+    return {
+        "gate_proj.weight": (inner, hidden),
+        "up_proj.weight": (inner, hidden),
+        "down_proj.weight": (hidden, inner),
+    }
+
+
+def _experts(config: Any) -> Shapes:
+    hidden, inner, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+    shapes: Shapes = {"gate.weight": (count, hidden), "gate.e_score_correction_bias": (count,)}
+    for expert in range(count):
+        shapes |= _below(f"experts.{expert}", _mlp(hidden, inner))
+    return shapes | _below("shared_experts", _mlp(hidden, inner * config.n_shared_experts))

@@ -1,0 +1,50 @@
+"""Compiling a sparse model's kernels at start-up, whether or not the engine's warm-up gets there.
+
+One call of each step compiles every variant: no kernel is specialised on a batch's sizes.
+"""
+
+from typing import Any
+
+import torch
+
+from shared_ops import positions_to_slots, quantize_index_queries
+from shared_ops.models.sparse.layer import LatentAttention, TokenMap, select_keys
+from shared_ops.runtime.dispatch import kernel_refusal
+
+_TOKENS = 2
+
+
+def warm_up_indexer(config: Any, dtype: torch.dtype, page: torch.Tensor, as_slots: bool) -> None:
+    """`page` is a scratch page of the index cache, [1, page size, row]."""
+    if not _compiles(page.device):
+        return
+    tokens, slots = _batch(page.device)
+    q = page.new_zeros((_TOKENS, config.index_n_heads, config.index_head_dim), dtype=dtype)
+    k, weights = q[:, 0].clone(), q[..., 0].clone()
+    operands = quantize_index_queries(q, weights)
+    topk = select_keys(*operands, k, page, slots, tokens, config.index_topk, as_slots=as_slots)
+    if not as_slots:
+        positions_to_slots(topk, tokens.block_table, tokens.request_ids, page.shape[1])
+
+
+def warm_up_attention(
+    config: Any, dtype: torch.dtype, page: torch.Tensor, attention: LatentAttention, heads: int
+) -> None:
+    """`page` is a scratch page of the latent cache, and `heads` are this rank's."""
+    if not _compiles(page.device):
+        return
+    tokens, slots = _batch(page.device)
+    widths = [config.kv_lora_rank, config.qk_rope_head_dim]
+    q = page.new_zeros((_TOKENS, heads, sum(widths)), dtype=dtype)
+    attention.write(*q[:, 0].split(widths, -1), page, slots)
+    selected = page.new_zeros((_TOKENS, config.index_topk), dtype=torch.int32)
+    attention.attend(q, page, selected, tokens, 1.0)
+
+
+def _compiles(device: torch.device) -> bool:
+    return device.type == "cuda" and not kernel_refusal(device)
+
+
+def _batch(device: torch.device) -> tuple[TokenMap, torch.Tensor]:
+    zeros = torch.zeros(_TOKENS, dtype=torch.int32, device=device)
+    return TokenMap(zeros[None], zeros, zeros + 1, 1), zeros.long()

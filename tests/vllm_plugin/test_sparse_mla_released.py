@@ -1,0 +1,41 @@
+"""DeepSeek V3.2 and GLM-5.2-FP8 at their released widths, served as their users would."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from testbed.cases import sparse_mla_released as released
+from testbed.vllm_engine import serve
+from tests.vllm_plugin.test_sparse_mla import BACKEND
+from tests.vllm_plugin.test_sparse_mla_gpu import assert_ran_in_graphs
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.parametrize("name", released.RELEASES)]
+
+
+@pytest.mark.whole_gpu
+def test_with_no_memory_flag(name):
+    with serve(released.checkpoint(name), "--attention-backend", BACKEND, defaults={}) as server:
+        answers = released.ask(server)
+        assert_ran_in_graphs(server)
+        assert "Extended KV cache" in server.log()
+        fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+        assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= server.usage()
+    released.assert_close(name, answers)
+
+
+def test_on_an_a100s_path_with_no_backend_flag(name, tmp_path):
+    env = {}
+    if torch.cuda.get_device_capability() >= (8, 9):
+        if not find_spec("as_older_gpu"):
+            pytest.skip("needs an older GPU's code path")
+        # The driver compiles Marlin for this GPU, and keeps it only in a cache this large.
+        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_MAXSIZE": "4000000000"}
+    flags = ("--max-model-len", 8192, "--max-num-batched-tokens", 2048)
+    with serve(released.checkpoint(name), *flags, env=env) as server:
+        answers = released.ask(server)
+        assert_ran_in_graphs(server)
+        assert {backend for _, backend in server.usage()} == {"triton"}
+        assert f"using --attention-backend {BACKEND}, because" in server.log()
+        assert "marlin" in server.log().lower()
+    released.assert_close(name, answers, fp8_inputs=False)  # Marlin multiplies in 16 bits
