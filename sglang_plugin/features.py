@@ -93,7 +93,7 @@ def _hook_startup() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
     apply_hooks(startup.HOOKS)
-    startup.worker_callbacks.append(_install_requested)
+    startup.callbacks.append(_install_requested)
     register_resolution_hook("handle_model_specific_adjustments")(_configure_requested)
 
 
@@ -107,7 +107,11 @@ def _configure_requested(server_args: Any, resolve_model: Callable[[Any], None])
     resolve_model(server_args)
 
 
-def _install_requested(server_args: Any) -> None:
+def _install_requested(server_args: Any, role: str) -> None:
+    if role == startup.FRONTEND_ROLE and startup.has_note(server_args, "platform"):
+        import_module("sglang_plugin.platforms.registration").install_frontend()
+    if role not in startup.WORKER_ROLES:
+        return
     for name in FEATURES:
         if startup.has_note(server_args, name) and (reason := install_feature(name)):
             request = _feature(name).request(server_args)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from shared_ops.runtime.host import setting_problems
 from shared_ops.runtime.log import logger
 from vllm_plugin import discovery, names
+from vllm_plugin.compat.cpu_requests import CHECK_REQUESTS
 
 _FEATURES = {
     "sparse_mla": "vllm_plugin.sparse_mla.registration:register",
@@ -50,9 +51,18 @@ def register() -> None:
             registrations[feature] = f"{type(error).__name__}: {error}"
             failures.append(feature)
             notices.append(f"left out {feature}: {registrations[feature]}")
+    if not left_out:
+        _prepare_cpu_platform()
     if notices:
         notices[-1] += ". Other models are not affected"
     _announce(notices if left_out else notices + _host_notices())
+
+
+def _prepare_cpu_platform() -> None:
+    from vllm.platforms import current_platform
+
+    if discovery.is_ours(current_platform):
+        CHECK_REQUESTS.apply()
 
 
 def _features_left_out() -> list[str]:

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from sglang_plugin.compat.hooks import around
+from shared_ops.dense.sampling import sample_tokens
 
 # SGLang asks its own platforms only after the plugins, so a plugin must ask them itself.
 DEVICE_PROBES = {
@@ -55,6 +58,17 @@ def copy_without_triton(memcpy: Callable[..., None], *args: Any) -> None:
     memcpy_cpu(*args)
 
 
+@around("layers.sampler:multinomial_with_seed", "logprobs", "seed", "positions")
+def seeded_draw_without_kernels(
+    draw: Callable[..., Any], logprobs: torch.Tensor, seed: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """On a CPU, it hashes the seed with an operator from sgl_kernel.
+
+    Remove when that hash has a PyTorch path.
+    """
+    return sample_tokens(logprobs, [1.0] * len(seed), seed.tolist(), positions.tolist())[:, None]
+
+
 @around("layers.dual_gemm:DualGemm._select_mode", "self", "gate_up_proj", "hidden_size")
 def no_dual_gemm(select_mode: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Every dense MLP imports a CuTe DSL kernel on CUDA, whatever the platform.
@@ -63,5 +77,5 @@ def no_dual_gemm(select_mode: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     """
 
 
-CPU_HOOKS = (any_rope_on_the_cpu, copy_without_triton)
+CPU_HOOKS = (any_rope_on_the_cpu, copy_without_triton, seeded_draw_without_kernels)
 CUDA_HOOKS = (no_dual_gemm,)

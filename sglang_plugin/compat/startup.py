@@ -1,26 +1,26 @@
-"""Telling model workers which features the launcher configured."""
+"""Telling the server's processes which features the launcher configured."""
 
 from collections.abc import Callable
 from typing import Any
 
 from sglang_plugin.compat.hooks import around
 
-_WORKER_ROLES = ("scheduler", "encoder")
+WORKER_ROLES = ("scheduler", "encoder")
+FRONTEND_ROLE = "tokenizer"
 
-worker_callbacks: list[Callable[[Any], None]] = []
+callbacks: list[Callable[[Any, str], None]] = []  # called with the arguments and the role
 
 
 @around("runtime_context:publish", "server_args", "role", "hf_config", "ranks")
-def announce_worker(publish: Callable[..., Any], server_args: Any, **kwargs: Any) -> Any:
+def announce_process(publish: Callable[..., Any], server_args: Any, **kwargs: Any) -> Any:
     """Plugins load before the arguments are known, and their errors are swallowed.
 
-    This is the first point where a worker knows its arguments, and where an error stops it.
-    Remove when SGLang calls general plugins back as a worker starts.
+    This is the first point where a process knows its arguments, and where an error stops it.
+    Remove when SGLang calls general plugins back as a process starts.
     """
     context = publish(server_args, **kwargs)
-    if kwargs["role"] in _WORKER_ROLES:
-        for callback in worker_callbacks:
-            callback(server_args)
+    for callback in callbacks:
+        callback(server_args, kwargs["role"])
     return context
 
 
@@ -36,4 +36,4 @@ def has_note(server_args: Any, feature: str) -> bool:
     return any(source == f"twinhull:{feature}" for source, _ in decisions)
 
 
-HOOKS = (announce_worker,)
+HOOKS = (announce_process,)

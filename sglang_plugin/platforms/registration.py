@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from sglang_plugin import options
-from sglang_plugin.compat import custom_ops, window_pool
+from sglang_plugin.compat import custom_ops, requests, window_pool
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.native_moe import register_experts
 from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
@@ -33,17 +35,27 @@ def configure(server_args: Any) -> None:
     options.refuse_options(server_args, _NAME, {"device": (active_device(),)})
     options.disable_graphs(server_args, _NAME, "prefill")
     if active_device() == "cpu":
+        options.refuse_options(server_args, _NAME, {"enable_torch_compile": (False,)})
         options.disable_graphs(server_args, _NAME, "decode")
         if method := options.model_config(server_args).quantization:
             raise ValueError(f"twinhull: {_NAME} cannot run {method} weights on a CPU")
         warn_once("SGLang has no device here, so the CPU serves, slowly")
 
 
+def install_frontend() -> None:
+    """In each process that takes requests."""
+    apply_hooks(requests.FRONTEND_HOOKS)
+    requests.answer_bad_input_with_its_cause()
+
+
 def install() -> None:
     apply_hooks(custom_ops.HOOKS)
     custom_ops.extend_registered_operators()
     register_experts()
+    apply_hooks(requests.WORKER_HOOKS)
     if active_device() == "cpu":
+        # Routers and penalties call torch.compile whatever the flags say; it needs a C++ compiler.
+        torch.compiler.set_stance("force_eager")
         apply_hooks(window_pool.HOOKS + CPU_HOOKS)
         return
     from sglang_plugin.platforms.fused_layers import register_fused_layers

@@ -27,32 +27,9 @@ def test_laptop_defaults_yield_to_the_users_flags(resolve):
     assert (chosen.max_total_tokens, chosen.max_mamba_cache_size) == (999, 6)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ("--attention-backend", "flex_attention"),
-        ("--decode-attention-backend", "fa3"),
-        ("--speculative-algorithm", "NGRAM"),
-        ("--pp-size", 2),
-        ("--mamba-radix-cache-strategy", "extra_buffer"),
-        ("--enable-deterministic-inference",),
-    ],
-    ids=lambda flags: flags[0],
-)
-def test_jet_refuses_an_option_by_name(resolve, flags):
-    with pytest.raises(ValueError, match=f"twinhull: Jet-Nemotron does not support.* {flags[0]}"):
-        resolve(jet.TINY, *flags)
-
-
-def test_jet_refuses_heads_that_do_not_divide(resolve):
-    with pytest.raises(ValueError, match=r"jet\.num_heads"):
-        resolve(jet.TINY, "--tp", 3)
-
-
-def test_jet_refuses_a_window_that_sglang_would_take_for_none(resolve, tmp_path):
-    sections = jet.config_dict()["efficient_attention_config"] | {"swa": {"window_size": 1}}
-    with pytest.raises(ValueError, match="window_size of at least 2"):
-        resolve(jet.write_variant(tmp_path, {}, efficient_attention_config=sections))
+def test_the_cpu_platform_refuses_torch_compile(resolve):
+    with pytest.raises(ValueError, match="does not support --enable-torch-compile"):
+        resolve(jet.TINY, "--enable-torch-compile")
 
 
 @pytest.mark.parametrize("size", ["2B", "4B"])

@@ -22,6 +22,11 @@ class TwinhullPlatform(Platform):
     dist_backend = "gloo"
     simple_compile_backend = "eager"
 
+    def __init__(self) -> None:
+        # vLLM takes an empty list for GPUs that come later, and keeps its Triton kernels on.
+        if not os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip():
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode

@@ -8,7 +8,7 @@ from vllm.model_executor.models.vision import get_multimodal_config, get_vit_att
 from vllm.platforms import current_platform
 
 from shared_ops import encoder_attention
-from shared_ops.encoder.attention import MAX_HEAD_SIZE
+from shared_ops.encoder import MAX_HEAD_SIZE
 from shared_ops.models.encoder import warm_up_encoder
 from vllm_plugin.names import ENCODER_VARIABLE
 

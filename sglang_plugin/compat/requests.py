@@ -1,0 +1,99 @@
+"""On the twinhull platform, a request that fails gets an error, and the server goes on.
+
+SGLang's scheduler exits at any exception. So bad input is refused before it gets there, and what
+shows only later is turned into that request's own error.
+"""
+
+import re
+import sys
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+import torch
+
+from sglang_plugin.compat.hooks import around
+from sglang_plugin.platforms.request_checks import check_request, embeddings_as_overrides
+from shared_ops.runtime.log import logger
+
+_NO_TOKEN = (
+    "no token can be sampled: the grammar, min_new_tokens, penalties and temperature leave none, "
+    "or the model's logits are not finite"
+)
+
+
+@around(
+    "managers.tokenizer_manager:TokenizerManager._create_tokenized_object",
+    *("self", "obj", "input_text", "input_ids", "input_embeds", "mm_inputs", "token_type_ids"),
+)
+def check_before_sending(
+    create: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Every route that runs the model passes here, and SGLang leaves some values unchecked.
+
+    Remove when a platform can check a request, as it can in vLLM.
+    """
+    request = create(manager, *args, **kwargs)
+    check_request(request, manager.model_config)
+    embeddings_as_overrides(request, manager.model_config)
+    return request
+
+
+def answer_bad_input_with_its_cause() -> None:
+    """Several routes let a parsing error escape, as a 500 that says nothing.
+
+    Remove when they catch them.
+    """
+    from fastapi.responses import JSONResponse
+
+    def answer(request: Any, error: Exception) -> JSONResponse:
+        logger.error("twinhull: %s failed", request.url.path, exc_info=error)
+        message = f"{type(error).__name__}: {error}"
+        return JSONResponse({"error": {"message": message}}, HTTPStatus.BAD_REQUEST)
+
+    if http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):  # not in sgl.Engine
+        for kind in (ValueError, TypeError, IndexError, OverflowError, re.error):
+            http_server.app.add_exception_handler(kind, answer)
+
+
+@around(
+    "layers.sampler:Sampler.forward",
+    *("self", "logits_output", "sampling_info", "return_logprob", "top_logprobs_nums"),
+    *("token_ids_logprobs", "positions", "logprob_logits"),
+)
+def mark_rows_without_a_token(
+    forward: Callable[..., Any], sampler: Any, output: Any, info: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """If a row has no distribution, sampling raises for the whole batch, and argmax answers 0.
+
+    Remove when SGLang aborts that row's request.
+    """
+    from sglang.srt.runtime_context import get_parallel
+
+    facts = info.facts
+    is_plain = facts.all_greedy and not (facts.grammar or facts.penalties)
+    # Plain batches are spared the sync. Earlier pipeline stages would not learn of the abort.
+    if not is_plain and get_parallel().pp_size == 1:
+        logits = output.next_token_logits
+        best = (logits / info.temperatures).amax(dim=-1)
+        output.twinhull_failed_rows = torch.nonzero(~best.isfinite()).flatten().tolist()
+        for row in output.twinhull_failed_rows:
+            logits[row] = 0
+    return forward(sampler, output, info, *args, **kwargs)
+
+
+@around("managers.scheduler:Scheduler.process_batch_result", "self", "batch", "result")
+def abort_marked_rows(process: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+    """The sampler does not know the requests of its rows.
+
+    Remove when `mark_rows_without_a_token` goes.
+    """
+    from sglang.srt.managers.req_types import FINISH_ABORT
+
+    for row in getattr(getattr(result, "logits_output", None), "twinhull_failed_rows", ()):
+        batch.reqs[row].to_finish = FINISH_ABORT(_NO_TOKEN, HTTPStatus.BAD_REQUEST)
+    return process(scheduler, batch, result)
+
+
+FRONTEND_HOOKS = (check_before_sending,)
+WORKER_HOOKS = (mark_rows_without_a_token, abort_marked_rows)
