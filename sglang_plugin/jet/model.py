@@ -12,6 +12,7 @@ from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLine
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.lora.utils import get_default_hidden_dim, get_stacked_multiply
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.models.qwen2 import Qwen2Attention, Qwen2MLP
 from sglang.srt.runtime_context import get_parallel
@@ -21,7 +22,7 @@ from sglang_plugin.jet.config import JetNemotronConfig
 from shared_ops.jet import SequenceBatch, fused_swiglu, prepare_swiglu
 from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.jet.checkpoint import CheckpointLoader
-from shared_ops.models.jet.mixer import JetMixer
+from shared_ops.models.jet.mixer import IN_PARTS, JetMixer
 
 
 def _attention(
@@ -61,7 +62,8 @@ class MLP(Qwen2MLP):
     least_fused_tokens = math.inf
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if len(x) < self.least_fused_tokens:
+        is_plain = isinstance(self.gate_up_proj, MergedColumnParallelLinear)  # LoRA wraps it
+        if len(x) < self.least_fused_tokens or not is_plain:
             return super().forward(x)
         return self.down_proj(fused_swiglu(x, self.gate_up_proj.weight))[0]
 
@@ -148,6 +150,20 @@ class JetNemotronForCausalLM(nn.Module):
         """The Triton backend decodes over this many keys, the token's own included."""
         return self.config.sliding_window_size
 
+    def get_hidden_dim(self, module: str, layer_id: int) -> tuple[int, int]:
+        """For LoRA: a layer's inputs and outputs, over all ranks."""
+        mixer, hidden = self.model.layers[layer_id].self_attn, self.config.hidden_size
+        if module == "in_proj":
+            sizes = mixer.in_sizes if isinstance(mixer, JetMixer) else []
+            return hidden, sum(sizes[: len(IN_PARTS)])
+        if module == "o_proj" and isinstance(mixer, JetMixer):
+            return mixer.channels * mixer.tp_size, hidden
+        return get_default_hidden_dim(module, self.config, layer_id)
+
+    def get_stacked_multiply(self, module: str) -> int:
+        """For LoRA: how many of the checkpoint's modules a layer stacks."""
+        return len(IN_PARTS) if module == "in_proj" else get_stacked_multiply(module)
+
     @torch.no_grad()
     def forward(
         self,
@@ -171,5 +187,5 @@ class JetNemotronForCausalLM(nn.Module):
         """SGLang calls this itself after loaders that bypass `load_weights`."""
         self.loader.is_loaded = True
         for module in self.modules():
-            if isinstance(module, MLP):
+            if isinstance(module, MLP) and not self.loader.is_quantized:
                 module.least_fused_tokens = prepare_swiglu(module.gate_up_proj.weight)

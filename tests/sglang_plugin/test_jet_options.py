@@ -27,11 +27,14 @@ WAY_OUT = "TWINHULL_JET_NEMOTRON=off serves SGLang's own model instead, which is
         ("--rl-on-policy-target", "fsdp"),
         ("--cpu-offload-gb", 1),
         ("--offload-group-size", 2),
+        ("--lora-backend", "triton", "--enable-lora"),
     ],
     ids=lambda flags: flags[0],
 )
 def test_a_refusal_names_the_option_and_the_way_out(resolve, flags):
-    with pytest.raises(ValueError, match=f"Jet-Nemotron does not support.* {flags[0]}.*{WAY_OUT}"):
+    with pytest.raises(
+        ValueError, match=f"Jet-Nemotron.* does not support.* {flags[0]}.*{WAY_OUT}"
+    ):
         resolve(jet.TINY, *flags)
 
 

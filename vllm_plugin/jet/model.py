@@ -1,7 +1,7 @@
 """Jet-Nemotron: vLLM's Llama decoder, with a choice of mixer in each layer."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -11,13 +11,14 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
-from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsPP
+from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsLoRA, SupportsPP
 from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaModel
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index, maybe_prefix
 from vllm.sequence import IntermediateTensors
 
 from shared_ops.models.checkpoint import Tensors
-from shared_ops.models.jet.checkpoint import CheckpointLoader
+from shared_ops.models.jet.checkpoint import STACKED, CheckpointLoader
+from shared_ops.models.jet.mixer import IN_PARTS
 from vllm_plugin.compat.jet import update_in_place
 from vllm_plugin.jet.layer import JetLayer, Shapes, state_dtypes, state_shapes
 
@@ -47,7 +48,14 @@ def _decoder_layer(vllm_config: VllmConfig, prefix: str) -> LlamaDecoderLayer:
     return LlamaDecoderLayer(vllm_config, prefix, shared_with_llama, attn_layer_type=mixer)
 
 
-class JetNemotronForCausalLM(nn.Module, HasInnerState, IsHybrid, SupportsPP, WeightReloadValidator):
+class JetNemotronForCausalLM(
+    nn.Module, HasInnerState, IsHybrid, SupportsLoRA, SupportsPP, WeightReloadValidator
+):
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {
+        stack: [part.rpartition(".")[2] for part in parts]
+        for stack, parts in {**STACKED, "in_proj": IN_PARTS}.items()
+    }
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config

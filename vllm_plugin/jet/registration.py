@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 [ARCHITECTURE] = JET_NEMOTRON.architectures
 LAYER_OP = "jet_layer"
+_ONLINE_FP8 = ("fp8_per_tensor", "fp8")  # the second is its older name
 
 
 def register() -> None:
@@ -41,10 +42,12 @@ def _configure(config: "VllmConfig") -> None:
 def _unsupported_options(config: "VllmConfig") -> list[str]:
     from vllm import envs
 
-    method = config.model_config.quantization
+    method, lora = config.model_config.quantization, config.lora_config
     requested = {
         "--speculative-config": config.speculative_config is not None,
-        f"--quantization {method}": method is not None,
+        f"--quantization {method} (use fp8_per_tensor)": method not in (None, *_ONLINE_FP8),
+        "--enable-lora with --quantization": lora is not None and method is not None,
+        "--fully-sharded-loras": lora is not None and lora.fully_sharded_loras,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }

@@ -1,7 +1,7 @@
 """The Jet layer that both engines run, between two of the engine's own linear layers."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -45,8 +45,8 @@ class JetMixer(nn.Module):
         hidden_size: int,
         block: "JetBlockConfig",
         *,
-        column: Callable[..., nn.Module],
-        row: Callable[..., nn.Module],
+        column: Callable[..., Any],
+        row: Callable[..., Any],
         prefix: str,
         tp_size: int = 1,
         tp_rank: int = 0,
@@ -107,14 +107,12 @@ class JetMixer(nn.Module):
         if part not in IN_PARTS:
             yield Route(_PARAMETER_OF[name], tensor)
             return
-        yield Route("in_proj.weight", self.for_all_ranks(part, tensor), (IN_PARTS.index(part),))
+        if part == FEATURES and self.tp_size > 1:
+            tensor = tensor.repeat(self.tp_size, 1)
+        yield Route("in_proj.weight", tensor, (IN_PARTS.index(part),))
         if part == IN_PARTS[-1] and self.padding:  # nothing reads it, but it counts in an fp8 scale
             zeros = torch.zeros(self.in_sizes[-1], tensor.shape[1], dtype=tensor.dtype)
             yield Route("in_proj.weight", zeros, (len(IN_PARTS),))
-
-    def for_all_ranks(self, part: str, rows: torch.Tensor) -> torch.Tensor:
-        """The rows of one of `IN_PARTS`, such that an even split gives each rank its own."""
-        return rows.repeat(self.tp_size, 1) if part == FEATURES and self.tp_size > 1 else rows
 
     def _parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)

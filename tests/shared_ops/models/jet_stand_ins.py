@@ -26,3 +26,12 @@ def mixer_of(config, tp_size=1, tp_rank=0, **options):
 
     options |= {"column": column, "row": row, "tp_size": tp_size, "tp_rank": tp_rank}
     return JetMixer(config.hidden_size, config.jet_block, prefix="self_attn", **options)
+
+
+def load_mixer(mixer, tensors, path):
+    """From the checkpoint's tensors below `path`."""
+    for name, tensor in tensors.items():
+        if name.startswith(f"{path}."):
+            for route in mixer.routes(name.removeprefix(f"{path}."), tensor):
+                parameter = mixer.get_parameter(route.parameter)
+                parameter.weight_loader(parameter, route.tensor, *route.shard)

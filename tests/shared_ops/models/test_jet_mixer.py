@@ -1,5 +1,3 @@
-from itertools import chain, starmap
-
 import pytest
 import torch
 
@@ -8,11 +6,11 @@ from shared_ops.jet import SequenceBatch
 from testbed.cases import jet_nemotron
 from testbed.cases.jet_formulas import jet_layer, model_logprobs
 from testbed.logprobs import assert_matches
-from tests.shared_ops.models.jet_stand_ins import mixer_of
+from tests.shared_ops.models.jet_stand_ins import load_mixer, mixer_of
 from tests.support.tensors import relative_error
 
 CONFIG = JetNemotronConfig(**jet_nemotron.config_dict())
-PREFIX = "model.layers.0.self_attn."
+LAYER = "model.layers.0.self_attn"
 
 
 def test_the_plain_formulas_reproduce_the_authors_results():
@@ -24,19 +22,13 @@ def test_the_plain_formulas_reproduce_the_authors_results():
     ("backend", "tp_size"), [("reference", 1), ("reference", 2), ("reference", 4), ("triton", 2)]
 )
 def test_the_ranks_sum_to_the_whole_layer(backend, tp_size, device):
-    tensors = {
-        name.removeprefix(PREFIX): tensor
-        for name, tensor in jet_nemotron.tiny_tensors().items()
-        if name.startswith(PREFIX)
-    }
+    tensors = jet_nemotron.tiny_tensors()
     x = torch.randn(21, CONFIG.hidden_size)
     shape = CONFIG.cache_params(tp_size).shape
     total = torch.zeros_like(x)
     for rank in range(tp_size):
         mixer = mixer_of(CONFIG, tp_size, rank, backend=backend).to(device)
-        for route in chain.from_iterable(starmap(mixer.routes, tensors.items())):
-            parameter = mixer.get_parameter(route.parameter)
-            parameter.weight_loader(parameter, route.tensor, *route.shard)
+        load_mixer(mixer, tensors, LAYER)
         pools = [
             torch.full((2, *s), torch.nan, device=device) for s in (*shape.conv, shape.temporal)
         ]
@@ -47,7 +39,7 @@ def test_the_ranks_sum_to_the_whole_layer(backend, tp_size, device):
             mixed = mixer.mix(mixer.in_proj(x[start:end].to(device)), *pools, batch)
             total[start:end] += mixer.o_proj(mixed).cpu()
     block = CONFIG.efficient_attention_config["jet"]
-    expected = jet_layer(x.double(), lambda name: tensors[name].double(), block)
+    expected = jet_layer(x.double(), lambda name: tensors[f"{LAYER}.{name}"].double(), block)
     assert relative_error(total, expected) < 1e-5
 
 
