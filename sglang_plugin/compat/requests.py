@@ -13,7 +13,12 @@ from typing import Any
 import torch
 
 from sglang_plugin.compat.hooks import around
-from sglang_plugin.platforms.request_checks import check_request, embeddings_as_overrides
+from sglang_plugin.options import current
+from sglang_plugin.platforms.request_checks import (
+    check_control_request,
+    check_request,
+    embeddings_as_overrides,
+)
 from shared_ops.runtime.log import logger
 
 _NO_TOKEN = (
@@ -37,6 +42,18 @@ def check_before_sending(
     check_request(request, manager.model_config)
     embeddings_as_overrides(request, manager.model_config)
     return request
+
+
+@around("managers.communicator:FanOutCommunicator.__call__", "self", "obj")
+def check_before_steering(send: Callable[..., Any], communicator: Any, obj: Any) -> Any:
+    """The scheduler raises at a control request that its flags or its device cannot serve.
+
+    Remove when it answers with a failure.
+    """
+    from sglang.srt.runtime_context import get_server_args
+
+    check_control_request(obj, current(get_server_args()))
+    return send(communicator, obj)
 
 
 def answer_bad_input_with_its_cause() -> None:
@@ -95,5 +112,5 @@ def abort_marked_rows(process: Callable[..., Any], scheduler: Any, batch: Any, r
     return process(scheduler, batch, result)
 
 
-FRONTEND_HOOKS = (check_before_sending,)
+FRONTEND_HOOKS = (check_before_sending, check_before_steering)
 WORKER_HOOKS = (mark_rows_without_a_token, abort_marked_rows)

@@ -1,7 +1,7 @@
 """Requests that SGLang would admit, and that would then end its scheduler or get a wrong answer."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 _JSON_TYPES = (bool, int, float, str, list, dict)
-_fields = cache(msgspec.structs.fields)
+_fields: Callable[[type], Any] = cache(msgspec.structs.fields)
 
 
 def check_request(request: Any, model_config: Any) -> None:
@@ -47,6 +47,20 @@ def _check_types(options: Any) -> None:
                 msgspec.convert(value, field.type)
             except msgspec.ValidationError as error:
                 raise ValueError(f"{field.name} has a bad value: {error}") from None
+
+
+def check_control_request(request: Any, args: Any) -> None:
+    """For the routes that steer the server."""
+    kind = type(request).__name__
+    if kind == "ExpertDistributionReq" and args.expert_distribution_recorder_mode is None:
+        raise ValueError("this route needs --expert-distribution-recorder-mode")
+    if kind == "ReleaseMemoryOccupationReqInput" and not args.enable_memory_saver:
+        raise ValueError("releasing memory needs a GPU and --enable-memory-saver")
+    on_gpu_only = {"MEM", "CUDA_PROFILER", "RPD"}.intersection(
+        getattr(request, "activities", None) or ()
+    )
+    if on_gpu_only and args.device == "cpu":
+        raise ValueError(f"profiling {', '.join(sorted(on_gpu_only))} needs a GPU")
 
 
 def embeddings_as_overrides(request: Any, model_config: Any) -> None:

@@ -37,6 +37,7 @@ def model(folder):
 @pytest.fixture(scope="module")
 def server(folder, model):
     flags = ("--dtype", "float32", "--disable-radix-cache", "--enable-return-hidden-states")
+    flags += ("--admin-api-key", "test")
     with SglangServer(folder, *flags, gpu=torch.cuda.is_available()) as server:
         yield server
 
@@ -126,6 +127,8 @@ class TestRequests(CommonRequests):
             ),
             ("/v1/score", {"query": [], "items": [[]], "label_token_ids": [1]}, "empty"),
             ("/v1/score", {"query": [-1], "items": [[5]], "label_token_ids": [1]}, "vocabulary"),
+            ("/start_expert_distribution_record", {}, "--expert-distribution-recorder-mode"),
+            ("/release_memory_occupation", {}, "--enable-memory-saver"),
             ("/v1/embeddings", {"input": "a"}, "embedding model"),
             (
                 "/api/generate",
@@ -137,6 +140,12 @@ class TestRequests(CommonRequests):
     )
     def test_a_bad_request_is_refused(self, server, model, path, body, cause):
         assert_refused(server, model, path, body, cause)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is refused on the CPU only")
+def test_the_gpus_profilers_are_refused(server, model, tmp_path):
+    body = {"activities": ["MEM"], "output_dir": str(tmp_path)}
+    assert_refused(server, model, "/start_profile", body, "MEM needs a GPU")
 
 
 def test_a_deepseek_style_model_needs_no_cpp_compiler(tmp_path):
