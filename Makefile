@@ -78,7 +78,7 @@ suite-project:
 VLLM_PYTHON ?= .venv-vllm/bin/python
 SGLANG_PYTHON ?= .venv-sglang-gpu/bin/python
 GPU_NEEDS ?= .venv-vllm/.ready .venv-sglang-gpu/.ready $(FLA)/.unpacked
-GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup
+GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup --no-loadscope-reorder
 GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
 .PHONY: $(GPU_SUITES) gpu-whole
 
@@ -90,11 +90,15 @@ GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
 
 test-gpu: $(GPU_NEEDS)
 	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs --keep-going $(GPU_SUITES)
+	$(MAKE) --no-print-directory gpu-whole
 
 gpu-vllm:
-	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=7 tests/vllm_plugin
+	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=10 -m "not whole_gpu" tests/vllm_plugin
+# By default vLLM takes all the memory that is free, so these run alone.
+gpu-whole:
+	$(VLLM_PYTHON) $(GPU_PYTEST) -m whole_gpu tests/vllm_plugin
 gpu-sglang:
-	$(SGLANG_PYTHON) $(GPU_PYTEST) --numprocesses=5 tests/sglang_plugin
+	$(SGLANG_PYTHON) $(GPU_PYTEST) --numprocesses=7 tests/sglang_plugin
 gpu-operators:
 	PYTHONPATH=$(FLA):$$PYTHONPATH $(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=8 tests/shared_ops
 

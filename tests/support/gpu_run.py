@@ -1,5 +1,7 @@
 """`pytest --gpu`: only the tests that use the GPU, and a skip that it does not explain fails."""
 
+import gc
+
 import pytest
 import torch
 
@@ -22,10 +24,15 @@ def _uses_the_gpu(item):
     return marked or "device" in item.fixturenames
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
         config.hook.pytest_deselected(items=[item for item in items if not _uses_the_gpu(item)])
         items[:] = filter(_uses_the_gpu, items)
+        items.sort(key=lambda item: "a100" not in item.name)  # the longest first
+        for item in items:
+            if item.cls:  # its tests share an engine
+                item.add_marker(pytest.mark.xdist_group(item.cls.__name__))
 
 
 def _fail_if_unexpected(report, config):
@@ -46,3 +53,10 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _fail_if_unexpected((yield), collector.config)
+
+
+def pytest_runtest_logfinish():
+    """An idle worker must not keep what its largest test needed."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 29:
+        gc.collect()
+        torch.cuda.empty_cache()
