@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from benchmarks.harness import Case, assert_near
 from benchmarks.rivals import rival_module
 from shared_ops import dynamic_conv, gated_delta_rule
-from shared_ops.jet import JetWeights, SequenceBatch, jet_core
-from shared_ops.jet.layout import projection_layout
-from shared_ops.jet.mlp import fused_swiglu
+from shared_ops.jet import JetWeights, SequenceBatch, fused_swiglu, jet_core, projection_layout
 from shared_ops.runtime.devices import gluon_refusal
 
 TAPS = 4

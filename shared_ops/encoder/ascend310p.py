@@ -11,10 +11,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shared_ops.encoder.ascend_device import torch_npu
-from shared_ops.encoder.problem import Problem
-from shared_ops.encoder.segments import Run, equal_runs, lengths_from_offsets
+from shared_ops.encoder.call import EncoderCall, Run, equal_runs, lengths_from_offsets
+from shared_ops.runtime.arithmetic import round_up
 from shared_ops.runtime.log import warn_once
-from shared_ops.runtime.settings import read_choice
+from shared_ops.runtime.settings import read_setting
 
 PADDING_VARIABLE = "TWINHULL_ASCEND_PADDING"
 EXPONENTIAL_VARIABLE = "TWINHULL_ASCEND_EXPONENTIAL"
@@ -32,9 +32,8 @@ _NO_WINDOW = 2**31 - 1
 _host_offsets = WeakIdKeyDictionary()
 
 
-@torch.no_grad()
-def attend(problem: Problem) -> None:
-    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = problem
+def attend(call: EncoderCall) -> None:
+    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = call
     if cu_seqlens is None or cu_seqlens_k is None:
         query_lengths, key_lengths = [q.shape[1]] * len(q), [k.shape[1]] * len(k)
     else:
@@ -59,10 +58,10 @@ def attend(problem: Problem) -> None:
 
 
 def padded_head_size(head_size: int) -> int:
-    to_128 = read_choice(PADDING_VARIABLE, ("128", "16"), "128") == "128"
+    to_128 = read_setting(PADDING_VARIABLE) == "128"
     if to_128 and 64 < head_size < 128:
         return 128
-    return -(-head_size // _ALIGNMENT) * _ALIGNMENT
+    return round_up(head_size, _ALIGNMENT)
 
 
 def _on_host(offsets: torch.Tensor) -> list[int]:
@@ -91,17 +90,17 @@ def _pad_to_float16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[t
     padded_size = padded_head_size(head_size)
     sizes = [x.numel() // head_size for x in (q, k, v, q)]
     buffer = q.new_zeros((sum(sizes), padded_size), dtype=torch.float16)
-    parts = [
-        part.view(*x.shape[:-1], padded_size)
-        for part, x in zip(buffer.split(sizes), (q, k, v, q), strict=True)
+    copies = [
+        copy.view(*x.shape[:-1], padded_size)
+        for copy, x in zip(buffer.split(sizes), (q, k, v, q), strict=True)
     ]
-    for part, x in zip(parts, (q, k, v), strict=False):
-        part[..., :head_size].copy_(x)
-    return [part.flatten(0, -3) for part in parts]
+    for copy, x in zip(copies, (q, k, v), strict=False):
+        copy[..., :head_size].copy_(x)
+    return [copy.flatten(0, -3) for copy in copies]
 
 
 def _unpad_operator() -> Callable[..., None] | None:
-    if read_choice(EXPONENTIAL_VARIABLE, ("exact", "approximate"), "exact") == "exact":
+    if read_setting(EXPONENTIAL_VARIABLE) == "exact":
         return getattr(torch_npu(), "_npu_flash_attention_unpad", None)
     if not hasattr(torch_npu(), "_npu_flash_attention_unpad_v2"):
         raise ValueError(

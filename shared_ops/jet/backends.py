@@ -1,4 +1,4 @@
-"""The Jet operators' backends."""
+"""The Jet operators' backends, and their reasons to refuse a call."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from shared_ops.runtime.dispatch import (
     HALF_DTYPES,
     Backend,
     Operator,
+    Refusal,
     hopper_backend,
     reference_backend,
     triton_backend,
@@ -37,15 +38,32 @@ def _unsuited_to_hopper(
     return _too_large(device, dtype, **traits)
 
 
-def _hopper(name: str) -> Backend:
-    return hopper_backend(f"shared_ops.jet.launch:hopper_{name}", HALF_DTYPES, _unsuited_to_hopper)
+def has_aligned_rows(matrix: torch.Tensor) -> bool:
+    """Whether TMA can address this 16-bit matrix."""
+    row_stride, step = matrix.stride()
+    return step == 1 and row_stride > 0 and not (row_stride % 8 or matrix.data_ptr() % 16)
+
+
+def swiglu_traits(weight: torch.Tensor) -> dict[str, bool]:
+    rows, hidden = weight.shape
+    return {"aligned": not (rows % 16 or hidden % 8) and has_aligned_rows(weight)}
+
+
+def _unaligned(device: torch.device, dtype: torch.dtype, aligned: bool = True) -> str | None:
+    if not aligned:
+        return "weight's inner and hidden sizes must be multiples of 8, in 16-byte aligned rows"
+    return None
+
+
+def _hopper(name: str, refusal: Refusal = _unsuited_to_hopper) -> Backend:
+    return hopper_backend(f"shared_ops.jet.hopper:{name}", HALF_DTYPES, refusal)
 
 
 def _operator(name: str, *fastest: Backend) -> Operator:
     return Operator(
         name,
         *fastest,
-        triton_backend(f"shared_ops.jet.launch:{name}", FLOAT_DTYPES, _too_large),
+        triton_backend(f"shared_ops.jet.portable:{name}", FLOAT_DTYPES, _too_large),
         reference_backend(f"shared_ops.jet.reference:{name}"),
     )
 
@@ -54,3 +72,9 @@ GATED_DELTA_RULE = _operator("gated_delta_rule", _hopper("gated_delta_rule"))
 DYNAMIC_CONV = _operator("dynamic_conv", _hopper("dynamic_conv"))
 GATED_RMS_NORM = _operator("gated_rms_norm")
 JET_CORE = _operator("jet_core", _hopper("jet_core"))
+# No portable kernel: on other GPUs, `prepare_swiglu` leaves the MLP to the engine's own layers.
+FUSED_SWIGLU = Operator(
+    "fused_swiglu",
+    _hopper("fused_swiglu", _unaligned),
+    reference_backend("shared_ops.jet.reference:fused_swiglu"),
+)

@@ -4,32 +4,35 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from shared_ops.jet.batch import SequenceBatch
-from shared_ops.jet.core import JetWeights
-from shared_ops.jet.layout import ProjectionLayout
+from shared_ops.jet.call import ConvCall, CoreCall, DeltaRuleCall
 
 _CHUNK = 64  # tokens that the delta rule solves together
 _PIECE = 256  # tokens whose taps, or other float32 copies, exist at once
+_MLP_PIECE = 1024  # tokens, and rows of the weight
 
 
 def _pieces(rows: slice, size: int) -> Iterator[slice]:
     return (slice(i, min(i + size, rows.stop)) for i in range(rows.start, rows.stop, size))
 
 
-def _unit(x: torch.Tensor) -> torch.Tensor:
-    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+def _initial(pool: Tensor, slot: int, resumes: bool) -> Tensor:
+    return (pool[slot] if resumes else torch.zeros_like(pool[slot])).float()
 
 
-def _delta_chunk(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    state: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The outputs and the new state after some tokens. Every tensor has its heads first."""
+def _inverse_root(squares: Tensor, eps: float) -> Tensor:
+    """NaN where the squares overflowed: zero would pass for an answer."""
+    return (squares + eps).rsqrt() + squares * 0
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * _inverse_root(x.square().sum(-1, keepdim=True), 1e-6)
+
+
+def _delta_chunk(inputs: tuple[Tensor, ...], state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs and the new state after some tokens' q, k, v, g and beta."""
+    q, k, v, g, beta = (x.transpose(0, 1).float() for x in inputs)  # heads first
     q, k, beta = _unit(q) * q.shape[-1] ** -0.5, _unit(k), beta[..., None]
     # between[t, s] is the decay after token s up to token t. Summing each span apart, instead of
     # subtracting running sums, keeps one huge g from blurring the spans that do not contain it.
@@ -43,83 +46,75 @@ def _delta_chunk(
         unitriangular=True,
     )
     out = since_start * (q @ state.mT) + (between * (q @ k.mT)) @ writes
-    return out, since_start[:, -1:] * state + writes.mT @ (between[:, -1, :, None] * k)
+    state = since_start[:, -1:] * state + writes.mT @ (between[:, -1, :, None] * k)
+    return out.transpose(0, 1), state
 
 
-def gated_delta_rule(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    state: torch.Tensor,
-    batch: SequenceBatch,
-    out: torch.Tensor,
-) -> None:
-    batch.check_values(len(q), len(state))
+def _convolve(
+    x: Tensor, features: Tensor, weight: Tensor, bias: Tensor, window: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the new window, [channels, W − 1], after some tokens."""
+    channels, kept = window.shape
+    taps = F.linear(F.silu(features.float()), weight, bias).view(-1, channels, kept + 1)
+    inputs = torch.cat([window.T, x.float()])
+    return F.silu((taps * inputs.unfold(0, kept + 1, 1)).sum(-1)), inputs[len(x) :].T
+
+
+def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    normed = x * _inverse_root(x.square().mean(-1, keepdim=True), eps)
+    return normed * weight.float() * F.silu(gate.float())
+
+
+def gated_delta_rule(call: DeltaRuleCall) -> None:
+    q, k, v, g, beta, pool, batch, out = call
+    batch.check_values(len(q), len(pool))
     out.zero_()
     for rows, slot, resumes in batch.live_sequences():
-        current = (state[slot] if resumes else torch.zeros_like(state[slot])).float()
+        state = _initial(pool, slot, resumes)
         for chunk in _pieces(rows, _CHUNK):
-            q_, k_, v_, g_, beta_ = (x[chunk].transpose(0, 1).float() for x in (q, k, v, g, beta))
-            outputs, current = _delta_chunk(q_, k_, v_, g_, beta_, current)
-            out[chunk] = outputs.transpose(0, 1)
-        state[slot] = current
+            out[chunk], state = _delta_chunk(tuple(x[chunk] for x in (q, k, v, g, beta)), state)
+        pool[slot] = state
 
 
-def dynamic_conv(
-    x: torch.Tensor,
-    features: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor,
-    state: torch.Tensor,
-    batch: SequenceBatch,
-    out: torch.Tensor,
-) -> None:
-    batch.check_values(len(x), len(state))
+def dynamic_conv(call: ConvCall) -> None:
+    x, features, weight, bias, pool, batch, out = call
+    batch.check_values(len(x), len(pool))
     out.zero_()
-    _, channels, kept = state.shape
     weight, bias = weight.float(), bias.float()
     for rows, slot, resumes in batch.live_sequences():
-        window = (state[slot] if resumes else torch.zeros_like(state[slot])).T.float()
+        window = _initial(pool, slot, resumes)
         for piece in _pieces(rows, _PIECE):
-            taps = F.linear(F.silu(features[piece].float()), weight, bias)
-            inputs = torch.cat([window, x[piece].float()])
-            products = taps.view(-1, channels, kept + 1) * inputs.unfold(0, kept + 1, 1)
-            out[piece] = F.silu(products.sum(-1))
-            window = inputs[len(inputs) - kept :]
-        state[slot] = window.T
+            out[piece], window = _convolve(x[piece], features[piece], weight, bias, window)
+        pool[slot] = window
 
 
-def gated_rms_norm(
-    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor
-) -> None:
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
     for piece in _pieces(slice(0, len(x)), _PIECE):
-        normed = F.rms_norm(x[piece].float(), weight.shape, weight.float(), eps)
-        out[piece] = normed * F.silu(gate[piece].float())
+        out[piece] = _gated_norm(x[piece], gate[piece], weight, eps)
 
 
-def jet_core(
-    projected: torch.Tensor,
-    layout: ProjectionLayout,
-    weights: JetWeights,
-    conv_state: torch.Tensor,
-    state: torch.Tensor,
-    batch: SequenceBatch,
-    out: torch.Tensor,
-) -> None:
-    def by_head(x: torch.Tensor) -> torch.Tensor:
-        return x.unflatten(1, (state.shape[1], -1))
+def jet_core(call: CoreCall) -> None:
+    projected, layout, weights, windows, states, batch, out = call
+    batch.check_values(len(projected), len(states))
+    out.zero_()
+    taps_weight, taps_bias, a_log, dt_bias, norm_weight = (x.float() for x in weights[:-1])
+    by_head = (states.shape[1], -1)
+    for rows, slot, resumes in batch.live_sequences():
+        window, state = _initial(windows, slot, resumes), _initial(states, slot, resumes)
+        for chunk in _pieces(rows, _CHUNK):
+            q, k, x, gate, features, decay, beta = layout.split(projected[chunk].float())
+            v, window = _convolve(x, features, taps_weight, taps_bias, window)
+            q, k, v, gate = (y.unflatten(1, by_head) for y in (F.silu(q), F.silu(k), v, gate))
+            g = -a_log.exp() * F.softplus(decay + dt_bias)
+            mixed, state = _delta_chunk((q, k, v, g, beta.sigmoid()), state)
+            out[chunk] = _gated_norm(mixed, gate, norm_weight, weights.norm_eps).flatten(1)
+        windows[slot], states[slot] = window, state
 
-    x, features = projected[:, layout.v], projected[:, layout.features]
-    v = x.new_empty(x.shape)
-    dynamic_conv(x, features, weights.taps_weight, weights.taps_bias, conv_state, batch, v)
-    q, k = (by_head(F.silu(projected[:, part])) for part in (layout.q, layout.k))
-    step = F.softplus(projected[:, layout.decay].float() + weights.dt_bias.float())
-    g = -weights.a_log.float().exp() * step
-    beta = projected[:, layout.beta].float().sigmoid()
-    heads = by_head(out)
-    gated_delta_rule(q, k, by_head(v), g, beta, state, batch, heads)
-    for rows, _, _ in batch.live_sequences():  # padding stays zero, whatever its gate holds
-        gate = by_head(projected[rows, layout.gate])
-        gated_rms_norm(heads[rows], gate, weights.norm_weight, weights.norm_eps, heads[rows])
+
+def fused_swiglu(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    for columns in _pieces(slice(0, out.shape[1]), _MLP_PIECE):
+        gate, up = (half[columns].float() for half in weight.chunk(2))
+        for rows in _pieces(slice(0, len(x)), _MLP_PIECE):
+            inputs = x[rows].float()
+            out[rows, columns] = F.silu(F.linear(inputs, gate)) * F.linear(inputs, up)

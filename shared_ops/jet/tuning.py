@@ -1,29 +1,31 @@
 """Tile sizes for the Jet kernels, from the GPU and the layer's shape but never the token count.
 
-They were measured on an H100 with the rows of `benchmarks/jet_kernels.py`.
+Each was chosen on an H100 with a row of `benchmarks/jet_kernels.py`, in bf16 at Jet-Nemotron 2B's
+widths. Other GPUs take the same sizes, cut to fit their shared memory, and are unmeasured.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from shared_ops.runtime.arithmetic import cdiv, next_power_of_2
 from shared_ops.runtime.devices import Gpu
 
 Tuning = dict[str, Any]
 
-HOPPER_PREPARE: Tuning = {"num_warps": 4, "maxnreg": 168}
-HOPPER_TAPS: Tuning = {"BLOCK_T": 32, "BLOCK_N": 128, "num_warps": 8}
+# Three programs of four warps fit a multiprocessor's registers under this cap.
+_THREE_PROGRAMS = {"maxnreg": 168}
+# "Gated delta rule prefill": 316 µs for 1 × 16384 tokens, and 221 for 8 × 2048.
+HOPPER_PREPARE: Tuning = {"num_warps": 4, **_THREE_PROGRAMS}
 HOPPER_SCAN: Tuning = {"BLOCK_V": 64, "num_warps": 4}
+# "Convolution, recurrence and norm": 13.4 µs at batch 1, and 30.6 at batch 32.
+HOPPER_TAPS: Tuning = {"BLOCK_T": 32, "BLOCK_N": 128, "num_warps": 8}
+WINDOW_CHANNELS = 256
 _MIN_TILE = 16  # of a tensor-core product
 
 
-def power_of_two(size: int) -> int:
-    """The smallest that is at least `size`."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def _tile(size: int, most: int) -> int:
-    return max(_MIN_TILE, min(most, power_of_two(size)))
+    return max(_MIN_TILE, min(most, next_power_of_2(size)))
 
 
 def _stages(gpu: Gpu, stage_bytes: int, most: int, reserved: int = 0) -> int:
@@ -33,9 +35,9 @@ def _stages(gpu: Gpu, stage_bytes: int, most: int, reserved: int = 0) -> int:
 def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int) -> Tuning:
     wide = dtype == torch.float32
     tokens, columns, depth, warps = (32, 128, 32, 4) if wide else (128, 256, 64, 8)
-    channels = max(_MIN_TILE, columns // power_of_two(taps))
+    channels = max(_MIN_TILE, columns // next_power_of_2(taps))
     bytes_per_depth = (tokens + channels * taps) * dtype.itemsize
-    deepest = power_of_two(gpu.shared_memory // (4 * bytes_per_depth))  # leaves two stages
+    deepest = next_power_of_2(gpu.shared_memory // (4 * bytes_per_depth))  # leaves two stages
     depth = _tile(features, min(depth, deepest))
     return {
         "BLOCK_T": tokens,
@@ -50,16 +52,17 @@ def features_fit_registers(channels: int, features: int, taps: int) -> bool:
     return taps == 4 and channels % 32 == 0 and features in (128, 256, 384, 512)
 
 
-def hopper_convolution_grid(gpu: Gpu, tokens: int, channels: int) -> tuple[tuple[int, ...], int]:
-    """The grid, and each program's share of the blocks of channels."""
-    tiles, blocks = -(-tokens // 128), channels // 32
+def hopper_convolution_grid(gpu: Gpu, tokens: int, channels: int) -> tuple[tuple[int, int], int]:
+    """The grid, and how many blocks of channels each program takes: 155 µs for 8192 tokens."""
+    tiles, blocks = cdiv(tokens, 128), channels // 32
 
-    def duration(share: int) -> int:
-        waves = -(-tiles * -(-blocks // share) // gpu.multiprocessors)
-        return waves * (share + 3)  # a program's start costs as much as three blocks
+    def duration(blocks_each: int) -> int:
+        waves = cdiv(tiles * cdiv(blocks, blocks_each), gpu.multiprocessors)
+        return waves * (blocks_each + 3)  # a program's start costs as much as three blocks
 
-    share = min({-(-blocks // parts) for parts in (1, 2, 3, 4, 6, 8, 12, 24, 96)}, key=duration)
-    return (tiles, -(-blocks // share)), share
+    choices = {cdiv(blocks, splits) for splits in (1, 2, 3, 4, 6, 8, 12, 24, 96)}
+    blocks_each = min(choices, key=duration)
+    return (tiles, cdiv(blocks, blocks_each)), blocks_each
 
 
 def taps_fit_registers(channels: int, features: int) -> bool:
@@ -78,50 +81,80 @@ def generate_taps(gpu: Gpu, dtype: torch.dtype, features: int) -> Tuning:
     }
 
 
-def _three_to_a_multiprocessor(gpu: Gpu) -> Tuning:
-    """The register cap under which three programs of four warps are resident together."""
-    return {"maxnreg": 168} if gpu.arch else {}
+def norm(value_dim: int) -> Tuning:
+    block_v = next_power_of_2(value_dim)
+    return {"BLOCK_T": max(1, 4096 // block_v), "BLOCK_V": block_v}
 
 
 def step(gpu: Gpu, key_dim: int, value_dim: int) -> Tuning:
-    block_k = max(min(32, power_of_two(key_dim)), power_of_two(key_dim) // 4)
-    rows = max(16, power_of_two(6144 // key_dim + 1) // 2)  # up to 48 values a thread
+    """Decode: 24.7 µs at batch 32 and 212 at batch 256, which is the memory's bandwidth."""
+    whole_k, whole_v = next_power_of_2(key_dim), next_power_of_2(value_dim)
+    rows = max(16, next_power_of_2(6144 // key_dim + 1) // 2)  # up to 48 values a thread
     return {
-        "BLOCK_K": block_k,
-        "BLOCK_V": min(rows, 64, power_of_two(value_dim)),
-        "WHOLE_V": power_of_two(value_dim),
+        "BLOCK_K": max(min(32, whole_k), whole_k // 4),
+        "BLOCK_V": min(rows, 64, whole_v),
+        "WHOLE_V": whole_v,
         "num_warps": 4,
         "num_stages": 1,
-        **_three_to_a_multiprocessor(gpu),
+        **(_THREE_PROGRAMS if gpu.arch else {}),
     }
 
 
-def chunks(gpu: Gpu, dtype: torch.dtype, key_dim: int, hopper: bool) -> Tuning:
-    """What `prepare_chunks` and `scan_chunks` must agree on."""
-    block_k = max(_MIN_TILE, power_of_two(key_dim))
-    split = block_k >= 4 * _MIN_TILE and key_dim <= block_k * 3 // 4
-    if gpu.arch == 90 and not hopper and dtype != torch.float32:
+class Chunking(NamedTuple):
+    """What the kernels that prepare and scan chunks must agree on."""
+
+    tokens: int
+    block_k: int
+    key_tiles: int  # a second one is half as wide
+    dtype: torch.dtype  # of the scratch between them
+    aligned_values: bool = False  # whether the scan copies v 16 bytes at a time
+
+    @property
+    def constants(self) -> Tuning:
+        return {"BLOCK_K": self.block_k, "KEY_TILES": self.key_tiles, "CHUNK": self.tokens}
+
+    @property
+    def scratch_width(self) -> int:
+        """Values kept for each token and head."""
+        return (self.key_tiles + 1) * self.block_k + 2 * self.tokens
+
+
+def _key_tiles(key_dim: int) -> tuple[int, int]:
+    whole = max(_MIN_TILE, next_power_of_2(key_dim))
+    return (whole // 2, 2) if whole >= 4 * _MIN_TILE and key_dim <= whole * 3 // 4 else (whole, 1)
+
+
+def hopper_chunks(key_dim: int) -> Chunking:
+    return Chunking(64, *_key_tiles(key_dim), torch.bfloat16, aligned_values=True)
+
+
+def chunks(gpu: Gpu, dtype: torch.dtype, key_dim: int) -> Chunking:
+    """float16 lacks the state's range, so its scratch is float32."""
+    scratch, longest = (dtype, 64) if dtype == torch.bfloat16 else (torch.float32, 32)
+    whole, tiles = max(_MIN_TILE, next_power_of_2(key_dim)), _key_tiles(key_dim)
+    if gpu.arch == 90 and dtype == torch.bfloat16:
         # ptxas miscompiles wgmma when Triton reuses one address for tiles of two swizzle widths.
-        block_k, split = max(block_k, 64), False
-    longest = 32 if dtype == torch.float32 else 64
-    return {
-        "BLOCK_K": block_k // 2 if split else block_k,
-        "KEY_TILES": 2 if split else 1,
-        "CHUNK": _tile(16384 // (block_k * dtype.itemsize), longest),
-    }
+        whole = max(whole, 64)
+        tiles = whole, 1
+    return Chunking(_tile(16384 // (whole * scratch.itemsize), longest), *tiles, scratch)
 
 
-def scratch_width(chunking: Tuning) -> int:
-    """Values kept for each token and head between the two chunk kernels."""
-    return (chunking["KEY_TILES"] + 1) * chunking["BLOCK_K"] + 2 * chunking["CHUNK"]
-
-
-def scan(gpu: Gpu, dtype: torch.dtype, chunking: Tuning, value_dim: int) -> Tuning:
-    padded_keys = chunking["BLOCK_K"] * chunking["KEY_TILES"]
-    block_v = _tile(value_dim, _tile(16384 // (padded_keys * dtype.itemsize), 64))
-    stage = chunking["CHUNK"] * (scratch_width(chunking) + block_v) * dtype.itemsize
+def scan(gpu: Gpu, dtype: torch.dtype, chunking: Chunking, value_dim: int) -> Tuning:
+    size = chunking.dtype.itemsize
+    most_rows = 32 if dtype == torch.float16 else 64  # under 64, sm90 uses no wgmma: see `chunks`
+    fitting_rows = 16384 // (chunking.block_k * chunking.key_tiles * size)
+    block_v = _tile(value_dim, _tile(fitting_rows, most_rows))
+    stage = chunking.tokens * (chunking.scratch_width + block_v) * size
     return {
         "BLOCK_V": block_v,
         "num_warps": 4,
         "num_stages": _stages(gpu, stage, 4, reserved=stage // 2),
     }
+
+
+def least_swiglu_tokens(gpu: Gpu, inner: int) -> int:
+    """Four waves of 128 × 128 tiles. With fewer, the last one idles more than fusing saves.
+
+    At 8192 tokens it takes 563 µs, where cuBLAS takes 585 for the projections alone.
+    """
+    return cdiv(4 * gpu.multiprocessors, cdiv(inner, 128)) * 128

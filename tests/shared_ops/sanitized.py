@@ -18,7 +18,7 @@ from shared_ops import (
     write_index_cache,
     write_mla_cache,
 )
-from shared_ops.jet.mlp import fused_swiglu
+from shared_ops.jet import fused_swiglu
 from shared_ops.sparse_mla import tuning
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.shared_ops.indexer.batches import make_batch

@@ -1,1 +1,1 @@
-"""Encoder attention's GPU kernels. Importing one imports Triton."""
+"""Encoder attention's device code. Importing a module here imports Triton."""

@@ -1,27 +1,21 @@
-"""A ring of shared-memory tiles that one warpgroup fills and others drain, in Gluon.
-
-Both sides count the tiles that they have passed. That ticket names a tile's slot, and the phase of
-its barriers.
-"""
+"""A pipeline whose stages each hold some rows of one head, and the producer's copies into them."""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from shared_ops.runtime.gluon_compat import async_load
-from shared_ops.runtime.gluon_helpers import arrive_each, new_barriers
+from shared_ops.runtime.pipeline import commit_copies, new_pipeline
 
 THREADS = gl.constexpr(128)  # in a warpgroup
 UNIT = gl.constexpr(8)  # strides count 16 bytes
 
 
 class Ring(NamedTuple):
-    main: Any  # [slots, rows, MAIN]
-    rest: Any  # [slots, rows, REST]; `main` again for a head that needs no more
-    full: Any
-    empty: Any
+    main: Any  # [stages, rows, MAIN]
+    rest: Any  # [stages, rows, REST]; `main` again for a head that needs no more
+    pipeline: Any
 
 
 @gluon.constexpr_function
@@ -37,21 +31,13 @@ def _swizzled(width):
 
 
 @gluon.jit
-def allocate(
-    dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr,
-    MAIN: gl.constexpr, REST: gl.constexpr, FILLS: gl.constexpr, READERS: gl.constexpr,
+def new_ring(
+    dtype: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr,
+    MAIN: gl.constexpr, REST: gl.constexpr, FILLS: gl.constexpr, CONSUMERS: gl.constexpr,
 ):  # fmt: skip
-    """A slot is full after FILLS arrivals, and empty again after READERS."""
-    main = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, MAIN], _swizzled(MAIN))
-    rest = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, REST], _swizzled(REST)) if REST else main
-    return Ring(main, rest, new_barriers(SLOTS, FILLS), new_barriers(SLOTS, READERS))
-
-
-@gluon.jit
-def _slot_and_phase(ring, ticket):
-    slots: gl.constexpr = ring.main.shape[0]
-    ticket = ticket.to(gl.uint32)
-    return (ticket % slots).to(gl.int32), (ticket // slots & 1).to(gl.int32)
+    main = gl.allocate_shared_memory(dtype, [STAGES, ROWS, MAIN], _swizzled(MAIN))
+    rest = gl.allocate_shared_memory(dtype, [STAGES, ROWS, REST], _swizzled(REST)) if REST else main
+    return Ring(main, rest, new_pipeline(STAGES, FILLS, CONSUMERS))
 
 
 @gluon.jit
@@ -70,26 +56,10 @@ def _copy(tile, ptr, stride, rows, FIRST: gl.constexpr, D: gl.constexpr):
 
 
 @gluon.jit
-def claim(ring, ticket):
-    """Wait until the ticket's slot is empty. Returns that slot."""
-    slot, phase = _slot_and_phase(ring, ticket)
-    mbarrier.wait(ring.empty.index(slot), phase ^ 1)
-    return slot
-
-
-@gluon.jit
-def fill(ring, slot, ptr, start, stride, rows, D: gl.constexpr):
+def fill(ring, stage, ptr, start, stride, rows, D: gl.constexpr):
     """Start copying `rows` rows of D columns, padded with zeros. Each thread arrives when done."""
     ptr, stride, rows = ptr + start * UNIT, _unknown(stride) * UNIT, _unknown(rows)
-    _copy(ring.main.index(slot), ptr, stride, rows, 0, D)
+    _copy(ring.main.index(stage), ptr, stride, rows, 0, D)
     if ring.main.shape[2] < D:
-        _copy(ring.rest.index(slot), ptr, stride, rows, ring.main.shape[2], D)
-    arrive_each(ring.full.index(slot))
-
-
-@gluon.jit
-def take(ring, ticket):
-    """Wait for a tile. Returns its slot."""
-    slot, phase = _slot_and_phase(ring, ticket)
-    mbarrier.wait(ring.full.index(slot), phase)
-    return slot
+        _copy(ring.rest.index(stage), ptr, stride, rows, ring.main.shape[2], D)
+    commit_copies(ring.pipeline, stage)

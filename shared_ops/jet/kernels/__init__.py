@@ -1,1 +1,1 @@
-"""Triton kernels of the Jet operators."""
+"""The Jet operators' device code. Importing a module here imports Triton."""

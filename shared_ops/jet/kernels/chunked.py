@@ -1,16 +1,20 @@
-"""The gated delta rule a chunk at a time, for sequences of more than one token.
+"""The gated delta rule a chunk of tokens at a time, for sequences of more than one token.
 
 Within a chunk, let γ be the decay since its start, D[t, s] = γ[t] / γ[s] for s ≤ t, and
-T = (I + strictly_lower(β D ∘ K Kᵀ))⁻¹ β. With S the state at the chunk's start:
+T = (I + strictly_lower(β K Kᵀ))⁻¹ β. With S the state at the chunk's start:
 
     R = V − γ K Sᵀ                              what the state does not predict
-    O = γ Q Sᵀ + reads R,                       reads = (D ∘ Q Kᵀ) T
-    S = γ[last] S + (writes R)ᵀ K,              writes = D[last] T
+    O = γ Q Sᵀ + reads R,                       reads = D ∘ (lower(Q Kᵀ) T)
+    S = γ[last] S + (writes R)ᵀ K,              writes = T diag(D[last])
 
-`prepare_chunks` does all that is free of S, for every chunk at once. `scan_chunks` is then the only
-serial part, and keeps S in registers. Per token and head, the scratch row between them holds
-γ q, k, reads and writes. Keys are split into a tile of BLOCK_K and, with two KEY_TILES, one of half
-that, so that K = 96 is not padded to 128.
+`prepare_chunks` does all that is free of S, with a program for each chunk and head. `scan_chunks`
+is then the only serial step: a program keeps some rows of S in registers and walks a sequence's
+chunks. Per token and head, the scratch row between them holds γ q, k, reads and writes. Keys are
+split into a tile of BLOCK_K columns and, with two KEY_TILES, one of half that, so that K = 96 is
+not padded to 128.
+
+T is made of cosines alone, so it can be solved in float16. Whatever scales with S, V or a decay
+keeps float32's range: it is multiplied as bfloat16, or as TF32 where the inputs are float16.
 """
 
 import triton
@@ -20,6 +24,7 @@ from shared_ops.jet.kernels.common import (
     batch_kernel,
     gates,
     inverse_length,
+    is_malformed,
     load_sequence,
     silu,
 )
@@ -56,7 +61,7 @@ def chunk_place(
 
 @triton.jit
 def decay_exponent(log_decay, present):
-    """To base 2."""
+    """The decay's logarithm to base 2."""
     log_decay = tl.where(log_decay < _STRONGEST_DECAY, _STRONGEST_DECAY, log_decay)
     return tl.where(present, log_decay * LOG2_E, 0.0)
 
@@ -64,10 +69,27 @@ def decay_exponent(log_decay, present):
 @triton.jit
 def scan_place(num_decodes, HEADS: tl.constexpr, V: tl.constexpr, BLOCK_V: tl.constexpr):
     """This program's sequence, head and first row of the state."""
-    blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    blocks = tl.cdiv(V, BLOCK_V)
     program = tl.program_id(0)
     head, first_row = program // blocks % HEADS, program % blocks * BLOCK_V
     return num_decodes + program // (blocks * HEADS), head.to(tl.int64), first_row.to(tl.int64)
+
+
+@triton.jit
+def _operand(x, INPUTS: tl.constexpr):
+    """Float32, rounded to the inputs' precision but not to their range."""
+    if tl.float16 == INPUTS:  # TF32 has the same mantissa; the tensor cores would truncate to it
+        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        rounded = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    else:
+        rounded = round_to(x, INPUTS)
+    return rounded
+
+
+@triton.jit
+def _product(a, b, total, INPUTS: tl.constexpr):
+    """a @ b + total, of operands that `_operand` has rounded."""
+    return tl.dot(a, b, total) if tl.float16 == INPUTS else dot(a, b, total)
 
 
 @triton.jit
@@ -88,7 +110,7 @@ def _unit_rows(
         tiles += (tile,)
         squares += tl.sum(tile * tile, 1)
     scale = inverse_length(squares)[:, None]
-    return [round_to(tile * scale, rows.dtype.element_ty) for tile in tiles]
+    return [_operand(tile * scale, rows.dtype.element_ty) for tile in tiles]
 
 
 @triton.jit
@@ -119,8 +141,7 @@ def prepare_chunks(
     )
     if count <= 0:
         return
-    dtype: tl.constexpr = scratch.dtype.element_ty
-    # The inverse's entries are at most about 1, so float16's extra precision comes free.
+    dtype: tl.constexpr = q.dtype.element_ty
     solving: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     raw: tl.constexpr = a_log is not None
     keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
@@ -147,20 +168,20 @@ def prepare_chunks(
     query_products = tl.zeros((CHUNK, CHUNK), tl.float32)
     for i in tl.static_range(KEY_TILES):
         column = _key_columns(i, BLOCK_K)
-        decayed = round_to(queries[i].to(tl.float32) * gamma[:, None], dtype)
+        decayed = _operand(queries[i].to(tl.float32) * gamma[:, None], dtype)
         tl.store(rows + column, decayed, mask=present[:, None])
         tl.store(rows + keys_width + column, keys[i], mask=present[:, None])
-        key_products = dot(keys[i], tl.trans(keys[i]), key_products)
-        query_products = dot(queries[i], tl.trans(keys[i]), query_products)
+        key_products = _product(keys[i], tl.trans(keys[i]), key_products, dtype)
+        query_products = _product(queries[i], tl.trans(keys[i]), query_products, dtype)
 
-    between = tl.where(t[:, None] >= t, tl.exp2(running[:, None] - running), 0.0)
-    scores = (between * query_products).to(solving)
-    lower = tl.where(t[:, None] > t, strength[:, None] * between * key_products, 0.0)
+    scores = tl.where(t[:, None] >= t, query_products, 0.0).to(solving)
+    lower = tl.where(t[:, None] > t, strength[:, None] * key_products, 0.0)
     inverse = _invert(lower.to(solving), CHUNK)
-    reads = dot(scores, inverse) * strength
-    writes = tl.exp2(tl.sum(exponent) - running)[:, None] * inverse.to(tl.float32) * strength
-    tl.store(rows + 2 * keys_width + t, round_to(reads, dtype), mask=present[:, None])
-    tl.store(rows + 2 * keys_width + CHUNK + t, round_to(writes, dtype), mask=present[:, None])
+    between = tl.where(t[:, None] >= t, tl.exp2(running[:, None] - running), 0.0)
+    reads = between * dot(scores, inverse) * strength
+    writes = inverse.to(tl.float32) * (tl.exp2(tl.sum(exponent) - running) * strength)
+    tl.store(rows + 2 * keys_width + t, _operand(reads, dtype), mask=present[:, None])
+    tl.store(rows + 2 * keys_width + CHUNK + t, _operand(writes, dtype), mask=present[:, None])
 
 
 @batch_kernel
@@ -176,9 +197,10 @@ def scan_chunks(
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, sequence, sequences, tokens
     )
-    if (slot < 0) | (slot >= slots) | (end - start < 2):
+    malformed = is_malformed(cu_seqlens, sequences, tokens)
+    if malformed | (slot < 0) | (slot >= slots) | (end - start < 2):
         return
-    dtype: tl.constexpr = scratch.dtype.element_ty
+    dtype: tl.constexpr = v.dtype.element_ty
     keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
     width: tl.constexpr = 2 * keys_width + 2 * CHUNK
     t = tl.arange(0, CHUNK)
@@ -205,24 +227,24 @@ def scan_chunks(
         decays += HEADS * CHUNK
         next_decay = tl.load(decays + CHUNK - 1, mask=done + CHUNK < end - start, other=0.0)
 
-        keys, narrowed = (), [round_to(tile, dtype) for tile in tiles]
+        keys, rounded = (), [_operand(tile, dtype) for tile in tiles]
         recalled = tl.zeros((BLOCK_V, CHUNK), tl.float32)
         for i in tl.static_range(KEY_TILES):
             column = keys_width + _key_columns(i, BLOCK_K)
             keys += (tl.load(rows + column, mask=present[:, None], other=0.0),)
-            recalled = dot(narrowed[i], tl.trans(keys[i]), recalled)
+            recalled = _product(rounded[i], tl.trans(keys[i]), recalled, dtype)
         result = tl.zeros((BLOCK_V, CHUNK), tl.float32)
         for i in tl.static_range(KEY_TILES):
             queries = tl.load(rows + _key_columns(i, BLOCK_K), mask=present[:, None], other=0.0)
-            result = dot(narrowed[i], tl.trans(queries), result)
-        residual = round_to(values.to(tl.float32) - gamma * recalled, dtype)
+            result = _product(rounded[i], tl.trans(queries), result, dtype)
+        residual = _operand(values.to(tl.float32) - gamma * recalled, dtype)
         reads = tl.load(rows + 2 * keys_width + t, mask=present[:, None], other=0.0)
         writes = tl.load(rows + 2 * keys_width + CHUNK + t, mask=present[:, None], other=0.0)
-        result = dot(residual, tl.trans(reads), result)
-        written = round_to(dot(residual, tl.trans(writes)), dtype)
+        result = _product(residual, tl.trans(reads), result, dtype)
+        written = _operand(_product(residual, tl.trans(writes), None, dtype), dtype)
         updated = ()
         for i in tl.static_range(KEY_TILES):
-            updated += (dot(written, keys[i], tiles[i] * decay),)
+            updated += (_product(written, keys[i], tiles[i] * decay, dtype),)
         tiles = updated
         result = round_to(result * K**-0.5, dtype)
         tl.store(out + t.to(tl.int64) * out_stride + value, result, mask=real)

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
+from shared_ops.runtime.offsets import are_malformed
 from shared_ops.runtime.triton_helpers import LOG2_E
 
 # Counts that change from batch to batch, and index tensors that engines slice at any offset.
-COUNTS = ("tokens", "sequences", "slots", "num_decodes", "share")
+COUNTS = ("tokens", "sequences", "slots", "num_decodes", "blocks_each")
 BATCH_TENSORS = ("cu_seqlens", "state_slots", "has_state")
 
 
@@ -36,15 +37,21 @@ def gates(decay, beta, a_log, dt_bias):
 
 
 @triton.jit
+def _inverse_root(squares, eps):
+    """NaN where the squares overflowed: zero would pass for an answer."""
+    return tl.rsqrt(squares + eps) + squares * 0.0
+
+
+@triton.jit
 def inverse_length(sum_of_squares):
-    return tl.rsqrt(sum_of_squares + 1e-6)
+    return _inverse_root(sum_of_squares, 1e-6)
 
 
 @triton.jit
 def gated_norm(x, mean_square, gate, weight, eps):
     """Zeros stay zeros whatever their gate holds: the gate of a padding token may be NaN."""
-    normed = x * tl.rsqrt(mean_square + eps) * weight.to(tl.float32) * silu(gate.to(tl.float32))
-    return tl.where(x == 0, 0.0, normed)
+    normed = x * _inverse_root(mean_square, eps) * weight.to(tl.float32)
+    return tl.where(x == 0, 0.0, normed * silu(gate.to(tl.float32)))
 
 
 @triton.jit
@@ -65,6 +72,14 @@ def load_sequence(cu_seqlens, state_slots, has_state, sequence, sequences, token
 
 
 @triton.jit
-def padding_value(slot):
-    """A slot past the pool cannot be refused without a host sync, so its tokens come back NaN."""
-    return tl.where(slot < 0, 0.0, float("nan"))
+def is_malformed(cu_seqlens, sequences, tokens):
+    """Each kernel that writes results or state asks: such a batch gives NaN and keeps its state."""
+    malformed = are_malformed(cu_seqlens, sequences, tokens, tl.arange(0, 256))
+    # A sum within each warp shows ptxas that all threads agree. Without it, `delta_step` spills.
+    return tl.sum(tl.where(malformed, tl.arange(0, 32), 0)) > 0
+
+
+@triton.jit
+def unserved_value(slot, malformed):
+    """Zero for padding. A bad slot or batch cannot be refused without a host sync, so gives NaN."""
+    return tl.where((slot < 0) & (malformed == 0), 0.0, float("nan"))

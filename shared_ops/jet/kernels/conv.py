@@ -1,9 +1,20 @@
-"""The dynamic convolution: taps are generated tile by tile and never reach memory."""
+"""The dynamic convolution over whole prompts, in three kernels.
+
+`advance_windows` copies each sequence's window, its last W − 1 inputs, out of the pool and stores
+the next one. `activate` applies silu to the features. `convolve` then generates the taps for a tile
+of tokens and channels with matrix products, and applies them at once, so they never reach memory.
+"""
 
 import triton
 import triton.language as tl
 
-from shared_ops.jet.kernels.common import batch_kernel, load_sequence, padding_value, silu
+from shared_ops.jet.kernels.common import (
+    batch_kernel,
+    is_malformed,
+    load_sequence,
+    silu,
+    unserved_value,
+)
 from shared_ops.runtime.triton_helpers import dot, round_to
 
 
@@ -30,7 +41,7 @@ def activate(features, out, stride, R: tl.constexpr, BLOCK_R: tl.constexpr):
 @triton.jit
 def input_rows(
     token, x, history, cu_seqlens, state_slots, has_state, tokens, sequences, slots, x_stride,
-    CHANNELS: tl.constexpr, W: tl.constexpr,
+    malformed, CHANNELS: tl.constexpr, W: tl.constexpr,
 ):  # fmt: skip
     """The W rows that each token reads, oldest first; whether it is live; and its result if not.
 
@@ -46,8 +57,8 @@ def input_rows(
         age = token - start + w  # in the window, continued by the sequence's tokens
         kept = history + (sequence.to(tl.int64) * (W - 1) + age) * CHANNELS
         rows += (tl.where(age < W - 1, kept, x + (token.to(tl.int64) + (w + 1 - W)) * x_stride),)
-    live = (start <= token) & (token < tokens) & (slot >= 0) & (slot < slots)
-    return rows, live, padding_value(slot)
+    live = (malformed == 0) & (token < tokens) & (slot >= 0) & (slot < slots)
+    return rows, live, unserved_value(slot, malformed)
 
 
 @batch_kernel
@@ -61,7 +72,7 @@ def convolve(
 
     Tiles span sequences, so that short ones share a pass over the weight.
     """
-    channel_blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    channel_blocks = tl.cdiv(CHANNELS, BLOCK_C)
     token = (tl.program_id(0) // channel_blocks * BLOCK_T + tl.arange(0, BLOCK_T))[:, None]
     first_channel = tl.program_id(0) % channel_blocks * BLOCK_C
     present, row = token < tokens, token.to(tl.int64)
@@ -84,7 +95,8 @@ def convolve(
 
     rows, live, filler = input_rows(
         token, x + channel[None, :], history + channel[None, :], cu_seqlens, state_slots, has_state,
-        tokens, sequences, slots, x_stride, CHANNELS, W,
+        tokens, sequences, slots, x_stride, is_malformed(cu_seqlens, sequences, tokens),
+        CHANNELS, W,
     )  # fmt: skip
     inputs, offsets = (), ()  # all loaded before any is used, so that their latencies overlap
     for w in tl.static_range(W):
@@ -108,7 +120,7 @@ def advance_windows(
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, tl.program_id(0), sequences, tokens
     )
-    if (slot < 0) | (slot >= slots) | (end <= start):
+    if is_malformed(cu_seqlens, sequences, tokens) | (slot < 0) | (slot >= slots) | (end <= start):
         return
     channel = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)).to(tl.int64)
     age = tl.arange(0, triton.next_power_of_2(W)).to(tl.int64)[:, None]

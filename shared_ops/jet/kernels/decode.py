@@ -1,6 +1,7 @@
-"""A Jet layer's decode step in two launches: the taps' product, then everything else.
+"""A Jet layer's decode step in two launches: the taps' matrix product, then everything else.
 
-With OVERLAP the second starts while `hopper_generate_taps` runs, and fetches state meanwhile.
+A backend that lets the second start before the first has ended gives it WAIT_FOR_TAPS, a device
+function. It then fetches its state and inputs while the taps are still being generated.
 """
 
 import triton.language as tl
@@ -9,11 +10,17 @@ from shared_ops.jet.kernels.common import (
     batch_kernel,
     gated_norm,
     gates,
+    is_malformed,
     load_sequence,
-    padding_value,
     silu,
 )
-from shared_ops.jet.kernels.step import fill, load_rows, load_vector, step_token, unit_vector
+from shared_ops.jet.kernels.step import (
+    fill_unserved,
+    load_rows,
+    load_vector,
+    step_token,
+    unit_vector,
+)
 from shared_ops.runtime.triton_helpers import dot, round_to
 
 
@@ -54,7 +61,8 @@ def fused_step(
     CHANNEL_STRIDE: tl.constexpr, AGE_STRIDE: tl.constexpr, W: tl.constexpr,
     HEAD_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, WHOLE_V: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, WHOLE_V: tl.constexpr,
+    WAIT_FOR_TAPS: tl.constexpr,
 ):  # fmt: skip
     """The convolution, the activations, the recurrence and the norm, for one head of a sequence."""
     sequence, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
@@ -63,31 +71,34 @@ def fused_step(
     )
     row, column = tl.arange(0, BLOCK_V).to(tl.int64), tl.arange(0, WHOLE_V)
     channel, real = head * V + column, column < V
-    if (slot < 0) | (slot >= slots):
-        if OVERLAP:  # The program of the trailing padding always waits, so this grid ends last.
-            tl.extra.cuda.gdc_wait()
-        fill(out + head * V, start, end, padding_value(slot), out_stride, V, WHOLE_V)
+    malformed = is_malformed(cu_seqlens, sequences, tokens)
+    if malformed | (slot < 0) | (slot >= slots):
+        if WAIT_FOR_TAPS is not None:  # the trailing padding always waits, so this grid ends last
+            WAIT_FOR_TAPS()
+        fill_unserved(
+            out + head * V, sequence, start, end, slot, malformed, tokens, out_stride, V, WHOLE_V
+        )
         return
     state += slot * slot_stride + head * HEAD_STRIDE
     window = windows + slot * window_stride + channel * CHANNEL_STRIDE
     for offset in range(end - start):
         token, carries = start.to(tl.int64) + offset, resumes | (offset > 0)
-        parts, inputs = projected + token * stride, ()
+        columns, inputs = projected + token * stride, ()
         for age in tl.static_range(W - 1):
             inputs += (tl.load(window + age * AGE_STRIDE, mask=real & carries, other=0.0),)
-        inputs += (tl.load(parts + X_COLUMN + channel, mask=real, other=0.0),)
-        gate = tl.load(parts + GATE_COLUMN + channel, mask=real, other=0.0)
+        inputs += (tl.load(columns + X_COLUMN + channel, mask=real, other=0.0),)
+        gate = tl.load(columns + GATE_COLUMN + channel, mask=real, other=0.0)
         scale = tl.load(norm_weight + column, mask=real, other=0.0)
-        query = load_vector(parts + head * K, K, BLOCK_K)
-        key = load_vector(parts + K_COLUMN + head * K, K, BLOCK_K)
-        decay = tl.load(parts + DECAY_COLUMN + head).to(tl.float32)
-        strength = tl.load(parts + BETA_COLUMN + head).to(tl.float32)
+        query = load_vector(columns + head * K, K, BLOCK_K)
+        key = load_vector(columns + K_COLUMN + head * K, K, BLOCK_K)
+        decay = tl.load(columns + DECAY_COLUMN + head).to(tl.float32)
+        strength = tl.load(columns + BETA_COLUMN + head).to(tl.float32)
         first_rows = load_rows(state, row, carries & (row < V), ROW_STRIDE, K, BLOCK_K)
         g, beta = gates(decay, strength, a_log + head, dt_bias + head)
         q, k = unit_vector(query, True), unit_vector(key, True)
 
-        if OVERLAP:
-            tl.extra.cuda.gdc_wait()
+        if WAIT_FOR_TAPS is not None:
+            WAIT_FOR_TAPS()
         v = tl.zeros((WHOLE_V,), tl.float32)
         for w in tl.static_range(W):
             tap = tl.load(taps + (token * W + w) * (HEADS * V) + channel, mask=real, other=0.0)

@@ -1,15 +1,23 @@
-"""Tiles of 64 tokens on sm90, for one warp group."""
+"""What the Gluon kernels share: layouts and addresses for one warpgroup's tiles of 64 tokens."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from shared_ops.jet.kernels.common import BATCH_TENSORS, COUNTS
+from shared_ops.runtime.offsets import are_malformed
 
 TILE = gl.constexpr(64)
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 batch_kernel = gluon.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=BATCH_TENSORS)
+
+
+@gluon.jit
+def is_malformed(cu_seqlens, sequences, tokens):
+    """As the portable one. Each warp reads all the offsets, so none waits for another."""
+    lanes = gl.arange(0, 128, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    return are_malformed(cu_seqlens, sequences, tokens, lanes)
 
 
 @gluon.jit

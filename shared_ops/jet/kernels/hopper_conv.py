@@ -1,8 +1,8 @@
 """The dynamic convolution on sm90, for four taps.
 
-A program keeps the features of 128 tokens in its registers, and streams the weight past them, 32
-channels at a time. The weight's rows are reordered on their way in, so that each thread's part of
-a product is all the taps of eight neighbouring channels.
+A program keeps the features of 128 tokens in its registers, and streams the weight through shared
+memory, 32 channels at a time. The weight's rows are reordered on their way in, so that a thread's
+fragment of the accumulator holds all the taps of eight neighboustages channels.
 """
 
 from triton.experimental import gluon
@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from shared_ops.jet.kernels.common import silu
 from shared_ops.jet.kernels.conv import input_rows
-from shared_ops.jet.kernels.hopper_common import batch_kernel
+from shared_ops.jet.kernels.hopper_common import batch_kernel, is_malformed
 from shared_ops.runtime.gluon_compat import async_load, barrier
 
 _SIDE = gl.constexpr(128)  # tokens, rows of the weight, and features, in one product
@@ -39,12 +39,12 @@ def _by_quarters(width):
 
 
 @gluon.jit
-def _fetch(ring, weight, step, steps, R: gl.constexpr):
+def _fetch(stages, weight, step, steps, R: gl.constexpr):
     column = gl.arange(0, _SIDE, gl.SliceLayout(1, _COPY))[:, None]
     row = (column & 6) * 16 + (column >> 3) * 2 + (column & 1)
     r = gl.arange(0, _SIDE, gl.SliceLayout(0, _COPY))[None, :]
     weight += (step // (R // _SIDE) * (_SIDE * R) + step % (R // _SIDE) * _SIDE).to(gl.int64)
-    async_load(ring.index(step % _STAGES), weight + (row * R + r), step < steps)
+    async_load(stages.index(step % _STAGES), weight + (row * R + r), step < steps)
     async_copy.commit_group()
 
 
@@ -74,18 +74,18 @@ def _taps(product, bias):
 @batch_kernel
 def hopper_convolve(
     x, features, weight, bias, history, out, cu_seqlens, state_slots, has_state,
-    tokens, sequences, slots, x_stride, features_stride, out_stride, share,
+    tokens, sequences, slots, x_stride, features_stride, out_stride, blocks_each,
     CHANNELS: gl.constexpr, R: gl.constexpr,
 ):  # fmt: skip
-    """A program takes `share` blocks of channels. The weight and the bias are contiguous."""
-    first_token, first_block = gl.program_id(0) * _SIDE, gl.program_id(1) * share
-    blocks, depth = gl.minimum(share, CHANNELS // _CHANNELS - first_block), R // _SIDE
+    """A program takes `blocks_each` blocks of channels. The weight and the bias are contiguous."""
+    first_token, first_block = gl.program_id(0) * _SIDE, gl.program_id(1) * blocks_each
+    blocks, depth = gl.minimum(blocks_each, CHANNELS // _CHANNELS - first_block), R // _SIDE
     weight += first_block.to(gl.int64) * (_SIDE * R)
-    ring = gl.allocate_shared_memory(
+    stages = gl.allocate_shared_memory(
         x.dtype.element_ty, [_STAGES, _SIDE, _SIDE], gl.NVMMASharedLayout(128, 16)
     )
     for early in gl.static_range(_AHEAD):
-        _fetch(ring, weight, gl.to_tensor(early), blocks * depth, R)
+        _fetch(stages, weight, gl.to_tensor(early), blocks * depth, R)
     hidden = _load_hidden(features, first_token, tokens, features_stride, R)
 
     layout: gl.constexpr = _by_quarters(_CHANNELS)
@@ -93,7 +93,8 @@ def hopper_convolve(
     lane = gl.arange(0, _CHANNELS, gl.SliceLayout(0, layout))[None, :]
     rows, live, filler = input_rows(
         token, x + lane, history + lane, cu_seqlens, state_slots, has_state,
-        tokens, sequences, slots, x_stride, CHANNELS, _W,
+        tokens, sequences, slots, x_stride, is_malformed(cu_seqlens, sequences, tokens),
+        CHANNELS, _W,
     )  # fmt: skip
     out += token.to(gl.int64) * out_stride + lane
     for block in range(blocks):
@@ -108,9 +109,9 @@ def hopper_convolve(
             async_copy.wait_group(_AHEAD - 1)
             fence_async_shared()
             barrier()
-            tile = ring.index(step % _STAGES).permute((1, 0))
+            tile = stages.index(step % _STAGES).permute((1, 0))
             product = warpgroup_mma(hidden[i], tile, product, use_acc=i > 0, is_async=True)
-            _fetch(ring, weight, step + _AHEAD, blocks * depth, R)
+            _fetch(stages, weight, step + _AHEAD, blocks * depth, R)
             product = warpgroup_mma_wait(1 if i < R // _SIDE - 1 else 0, deps=(product,))
 
         taps = _taps(product, offsets)

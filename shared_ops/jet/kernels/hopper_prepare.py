@@ -1,6 +1,7 @@
-"""`prepare_chunks` on sm90, for chunks of 64 tokens in 16 bits.
+"""`prepare_chunks` on sm90, for chunks of 64 tokens in bfloat16. chunked.py has the formulas.
 
-Explicit layouts spare the portable kernel's conversions, and let every load start at once.
+A program is one warpgroup, for one head of one chunk. Explicit layouts spare the portable kernel's
+conversions, and let every load start at once.
 """
 
 from triton.experimental import gluon
@@ -35,8 +36,8 @@ def _add(a, b):
 
 
 @gluon.jit
-def _publish():
-    """Make this warp group's stores to shared memory visible to its tensor cores."""
+def _fence_for_wgmma():
+    """Make this warpgroup's stores to shared memory visible to its tensor cores."""
     fence_async_shared()
     barrier()
 
@@ -66,8 +67,8 @@ def _unit_rows(tiles, ACTIVATE: gl.constexpr):
 @gluon.jit
 def _store(target, stride, count, tile, LANES: gl.constexpr):
     pointers, present = tile_rows(target, stride, count, tile.shape[1], LANES)
-    narrowed = gl.convert_layout(tile.to(target.dtype.element_ty), pointers.type.layout)
-    gl.store(pointers, narrowed, present)
+    rounded = gl.convert_layout(tile.to(target.dtype.element_ty), pointers.type.layout)
+    gl.store(pointers, rounded, present)
 
 
 @gluon.jit
@@ -89,7 +90,7 @@ def _invert(lower, apart, squares):
     for level in gl.static_range(1, 7):
         barrier()
         squares.index(1).store(inverse)
-        _publish()
+        _fence_for_wgmma()
         if level < 6:
             left = operand(inverse, gl.float16, zeros)
             coupling = warpgroup_mma(left, squares.index(0), zeros, use_acc=False)
@@ -154,20 +155,21 @@ def hopper_prepare_chunks(
     for i in gl.static_range(KEY_TILES):
         tiles[i].index(1).store(queries[i].to(dtype))
         _store(scratch + key_columns(i, BLOCK_K)[0], stride, count, queries[i] * gamma, _LANES)
-    _publish()
+    _fence_for_wgmma()
     key_products, query_products = _against_keys(tiles, 0), _against_keys(tiles, 1)
 
     down: gl.constexpr = gl.SliceLayout(1, SQUARE)
     across: gl.constexpr = gl.SliceLayout(0, SQUARE)
     row, column = gl.arange(0, TILE, down)[:, None], gl.arange(0, TILE, across)[None, :]
-    between = gl.exp2(running.load(down)[:, None] - running.load(across)[None, :])
-    between = gl.where(row >= column, between, 0.0)
+    causal = (row >= column).to(gl.float32)
     key_products, query_products = warpgroup_mma_wait(0, deps=(key_products, query_products))
-    scores = operand(between * query_products, gl.float16, between)
+    scores = operand(causal * query_products, gl.float16, causal)
     # The diagonal is left in: `_invert` only reads blocks below it.
-    inverse = _invert(strengths.load(down)[:, None] * between * key_products, row ^ column, squares)
+    inverse = _invert(strengths.load(down)[:, None] * causal * key_products, row ^ column, squares)
     reads = warpgroup_mma(scores, squares.index(1), gl.zeros_like(inverse), use_acc=False)
-    strength_across = strengths.load(across)[None, :]
-    writes = gl.exp2(total - running.load(down))[:, None] * inverse * strength_across
-    _store(scratch, stride, count, reads * strength_across, 8)
+    running_across, strength_across = running.load(across)[None, :], strengths.load(across)[None, :]
+    # Above the diagonal `reads` is zero, so there the factor need only be finite.
+    between = gl.exp2(gl.minimum(running.load(down)[:, None] - running_across, 127.0))
+    _store(scratch, stride, count, reads * between * strength_across, 8)
+    writes = inverse * (gl.exp2(total - running_across) * strength_across)
     _store(scratch + TILE, stride, count, writes, 8)

@@ -1,7 +1,8 @@
-"""`scan_chunks` on sm90, for chunks of 64 tokens in 16 bits.
+"""`scan_chunks` on sm90, for chunks of 64 tokens in bfloat16. chunked.py has the formulas.
 
-One warp group holds 64 rows of the state and keeps the tensor cores busy. Another fills a ring of
-stages for it, and carries away the outputs, which take the place of the values in their stage.
+A block has two warpgroups. The consumer holds 64 rows of one head's state in registers and keeps
+the tensor cores busy. The producer copies each chunk into a pipeline stage. The consumer overwrites
+the stage's values with its outputs, which the producer stores before it fills that stage again.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -22,21 +22,30 @@ from shared_ops.jet.kernels.hopper_common import (
     TILE,
     VECTOR,
     batch_kernel,
+    is_malformed,
     key_columns,
     new_tiles,
     operand,
     tile_rows,
 )
 from shared_ops.runtime.gluon_compat import async_load
-from shared_ops.runtime.gluon_helpers import arrive_each, before_specializing, new_barriers, signal
+from shared_ops.runtime.gluon_helpers import before_specializing
+from shared_ops.runtime.pipeline import (
+    acquire,
+    commit_copies,
+    new_pipeline,
+    release,
+    stage_of,
+    wait_full,
+)
 
 _STAGES = gl.constexpr(4)
-_MOVER_REGISTERS = gl.constexpr(152)
+_PRODUCER_REGISTERS = gl.constexpr(152)
 _FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Ring(NamedTuple):
-    """Each is indexed by stage. Queries and keys are tuples, with an entry for each key tile."""
+    """Buffers indexed by stage. Queries and keys are tuples, with an entry for each key tile."""
 
     queries: Any
     keys: Any
@@ -44,8 +53,7 @@ class Ring(NamedTuple):
     writes: Any
     rows: Any  # the values, then the outputs
     gammas: Any
-    filled: Any
-    released: Any
+    pipeline: Any
 
 
 @gluon.jit
@@ -57,16 +65,15 @@ def _copy(tile, base, stride, count):
 
 
 @gluon.jit
-def _move(
+def _produce(
     ring, v, scratch, decays, out, length, v_stride, out_stride,
     HEADS: gl.constexpr, KEYS_WIDTH: gl.constexpr,
 ):  # fmt: skip
     stride: gl.constexpr = HEADS * 2 * (KEYS_WIDTH + TILE)
-    for chunk in range((length + TILE - 1) // TILE + _STAGES):
-        stage, first = chunk % _STAGES, gl.to_tensor(chunk * TILE).to(gl.int64)
+    for chunk in range(gl.cdiv(length, TILE) + _STAGES):
+        stage, first = acquire(ring.pipeline, chunk), gl.to_tensor(chunk * TILE).to(gl.int64)
         left = length - chunk * TILE
         if chunk >= _STAGES:
-            mbarrier.wait(ring.released.index(stage), (chunk // _STAGES - 1) & 1)
             behind: gl.constexpr = _STAGES * TILE
             outputs, present = tile_rows(
                 out + (first - behind) * out_stride, out_stride, left + behind, TILE, 8
@@ -82,7 +89,7 @@ def _move(
                 _copy(ring.queries[i].index(stage), row + queries, stride, left)
                 _copy(ring.keys[i].index(stage), row + keys, stride, left)
             async_load(ring.gammas.index(stage), decays + first * HEADS + gl.arange(0, TILE, _FLAT))
-            arrive_each(ring.filled.index(stage))
+            commit_copies(ring.pipeline, stage)
 
 
 @gluon.jit
@@ -108,7 +115,7 @@ def _finish(tiles):
 
 @gluon.jit
 def _await_chunk(ring, chunk, length):
-    mbarrier.wait(ring.filled.index(chunk % _STAGES), chunk // _STAGES & 1, chunk * TILE < length)
+    wait_full(ring.pipeline, chunk, chunk * TILE < length)
     fence_async_shared()
 
 
@@ -122,7 +129,7 @@ def _state_tile(state, tiles, INDEX: gl.constexpr, ROW_STRIDE: gl.constexpr, K: 
 
 
 @gluon.jit
-def _scan(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.constexpr):
+def _consume(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.constexpr):
     dtype: gl.constexpr = ring.rows.dtype
     count: gl.constexpr = len(ring.keys)
     tiles = ()
@@ -132,12 +139,12 @@ def _scan(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.constexp
     t = gl.arange(0, TILE, gl.SliceLayout(0, SQUARE))
     zeros = gl.zeros([TILE, TILE], gl.float32, SQUARE)
     _await_chunk(ring, 0, length)
-    for chunk in range((length + TILE - 1) // TILE):
-        stage = chunk % _STAGES
-        # Waiting on nothing keeps the compiler from narrowing between products, which stalls them.
-        narrowed = _finish([operand(tile, dtype, zeros) for tile in tiles])
-        recalled = _against_state(narrowed, ring.keys, stage)
-        result = _against_state(narrowed, ring.queries, stage)
+    for chunk in range(gl.cdiv(length, TILE)):
+        stage = stage_of(ring.pipeline, chunk)
+        # Waiting on nothing keeps the compiler from rounding between products, which stalls them.
+        rounded = _finish([operand(tile, dtype, zeros) for tile in tiles])
+        recalled = _against_state(rounded, ring.keys, stage)
+        result = _against_state(rounded, ring.queries, stage)
 
         # Each stretch of arithmetic below runs while a product is in flight.
         values_tile = ring.rows.index(stage).permute((1, 0))
@@ -165,7 +172,7 @@ def _scan(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.constexp
         result = warpgroup_mma_wait(count, deps=(result,))
         values_tile.store((result * K**-0.5).to(dtype))
         tiles = _finish(updated)
-        signal(ring.released.index(stage))
+        release(ring.pipeline, stage)
     for i in gl.static_range(count):
         target, real = _state_tile(state, ring.keys, i, ROW_STRIDE, K)
         gl.store(target, tiles[i].to(state.dtype.element_ty), real)
@@ -184,7 +191,8 @@ def hopper_scan_chunks(
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, sequence, sequences, tokens
     )
-    if (slot < 0) | (slot >= slots) | (end - start < 2):
+    malformed = is_malformed(cu_seqlens, sequences, tokens)
+    if malformed | (slot < 0) | (slot >= slots) | (end - start < 2):
         return
     dtype: gl.constexpr = scratch.dtype.element_ty
     keys_width: gl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
@@ -199,8 +207,7 @@ def hopper_scan_chunks(
         new_tiles(dtype, _STAGES, TILE),
         new_tiles(dtype, _STAGES, TILE),
         gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], VECTOR),
-        new_barriers(_STAGES, 128),  # each thread's copies
-        new_barriers(_STAGES, 1),
+        new_pipeline(_STAGES, 128, 1),  # each of the producer's threads commits its copies
     )
     token, length = start.to(gl.int64), end - start
     state += slot * slot_stride + head * HEAD_STRIDE + first_row * ROW_STRIDE
@@ -211,12 +218,12 @@ def hopper_scan_chunks(
     before_specializing()
     gl.warp_specialize(
         [
-            (_scan, (ring, state, resumes, length, ROW_STRIDE, K)),
+            (_consume, (ring, state, resumes, length, ROW_STRIDE, K)),
             (
-                _move,
+                _produce,
                 (ring, v, scratch, decays, out, length, v_stride, out_stride, HEADS, keys_width),
             ),
         ],
         [4],
-        [_MOVER_REGISTERS],
+        [_PRODUCER_REGISTERS],
     )

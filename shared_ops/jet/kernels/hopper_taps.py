@@ -1,7 +1,8 @@
-"""`generate_taps` on sm90. A program keeps 128 rows of the weight in its registers.
+"""`generate_taps` on sm90. A program keeps 128 rows of the weight in registers, for all tokens.
 
-That leaves shared memory almost unused, which matters: the step kernel starts beside this one and
-inherits its split between shared memory and L1, and needs L1 for the state that it has in flight.
+That leaves shared memory almost unused, which matters: `fused_step` starts while this kernel runs
+(programmatic dependent launch) and inherits its division between shared memory and L1, and it needs
+L1 for the state that it has in flight.
 """
 
 from triton.experimental import gluon
@@ -103,4 +104,4 @@ def hopper_generate_taps(
         token = first + gl.arange(0, BLOCK_T, gl.SliceLayout(0, _TAPS))[None, :]
         target = taps + token.to(gl.int64) * (CHANNELS * W)
         gl.store(target, gl.convert_layout(result, _TAPS), token < tokens)
-        barrier()  # both warp groups have finished with `staged`
+        barrier()  # both warpgroups have finished with `staged`

@@ -1,4 +1,4 @@
-"""The gated RMS norm."""
+"""The gated RMS norm. A program takes one head of a block of tokens."""
 
 import triton.language as tl
 

@@ -12,9 +12,10 @@ from shared_ops.jet.kernels.common import (
     batch_kernel,
     gates,
     inverse_length,
+    is_malformed,
     load_sequence,
-    padding_value,
     silu,
+    unserved_value,
 )
 from shared_ops.runtime.triton_helpers import round_to
 
@@ -90,7 +91,14 @@ def step_token(
 
 
 @triton.jit
-def fill(out, start, end, value, out_stride, V: tl.constexpr, WHOLE_V: tl.constexpr):
+def fill_unserved(
+    out, sequence, start, end, slot, malformed, tokens, out_stride,
+    V: tl.constexpr, WHOLE_V: tl.constexpr,
+):  # fmt: skip
+    """A sequence's rows of one head. In a malformed batch, all fall to the first sequence."""
+    value = unserved_value(slot, malformed)
+    start = tl.where(malformed, 0, start)
+    end = tl.where(malformed, tl.where(sequence == 0, tokens, 0), end)
     column = tl.arange(0, WHOLE_V)
     for first in range(start, end, 8):
         token = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
@@ -115,8 +123,9 @@ def delta_step(
         cu_seqlens, state_slots, has_state, sequence, sequences, tokens
     )
     out += head * V
-    if (slot < 0) | (slot >= slots):
-        fill(out, start, end, padding_value(slot), out_stride, V, WHOLE_V)
+    malformed = is_malformed(cu_seqlens, sequences, tokens)
+    if malformed | (slot < 0) | (slot >= slots):
+        fill_unserved(out, sequence, start, end, slot, malformed, tokens, out_stride, V, WHOLE_V)
     elif (sequence < num_decodes) | (end - start == 1):
         state += slot * slot_stride + head * HEAD_STRIDE
         row, column = tl.arange(0, BLOCK_V).to(tl.int64), tl.arange(0, WHOLE_V)

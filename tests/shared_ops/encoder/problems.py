@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.attention import exact_attention
+from tests.support.attention import exact_attention, offsets
 from tests.support.tensors import relative_error
 
 # In relative norm: a few roundings of the format that the weights and the result pass through.
@@ -24,3 +24,11 @@ def assert_attends(out, q, k, v, lengths, key_lengths=None, scale=None, computed
     assert relative_error(out, expected) < tolerance
     torch.testing.assert_close(out.double(), expected, rtol=5 * tolerance, atol=5 * tolerance)
     assert not out[sum(lengths) :].any()
+
+
+def check_packed(backend, qkv, lengths, key_lengths=None, scale=None, **options):
+    cu_seqlens_k = key_lengths and offsets(key_lengths, backend.device)
+    cu_seqlens = offsets(lengths, backend.device)
+    out = backend.attend(*qkv, cu_seqlens, cu_seqlens_k=cu_seqlens_k, scale=scale, **options)
+    backend.check(out, *qkv, lengths, key_lengths, scale)
+    return out

@@ -9,7 +9,7 @@ import torch
 
 from shared_ops import encoder_attention
 from shared_ops.encoder import ascend310p, is_ascend_310p
-from shared_ops.encoder.attention import OPERATOR
+from shared_ops.encoder.backends import ENCODER_ATTENTION
 from shared_ops.runtime.log import warn_once
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.attention import offsets
@@ -164,7 +164,7 @@ def test_without_torch_npu_the_backend_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     assert not is_ascend_310p()
     with pytest.raises(ValueError, match="torch_npu cannot be imported"):
-        OPERATOR.choose("ascend310p", torch.device("cpu"), torch.float16)
+        ENCODER_ATTENTION.choose("ascend310p", torch.device("cpu"), torch.float16)
 
 
 @pytest.mark.parametrize(

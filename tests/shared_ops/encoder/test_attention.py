@@ -1,62 +1,44 @@
 """The contract of `encoder_attention`, on every backend."""
 
-from functools import partial
-from types import SimpleNamespace
+import math
 
 import pytest
 import torch
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shared_ops import encoder_attention
-from shared_ops.encoder.attention import OPERATOR
-from shared_ops.encoder.problem import Problem
-from tests.shared_ops.encoder.problems import assert_attends, random_qkv
+from shared_ops.encoder import reference
+from shared_ops.encoder.backends import ENCODER_ATTENTION
+from shared_ops.encoder.call import EncoderCall
+from tests.shared_ops.encoder.problems import assert_attends, check_packed, random_qkv
 from tests.support.attention import offsets
+from tests.support.memory import scratch_bytes
 from tests.support.tensors import Guarded
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
-@pytest.fixture(params=OPERATOR.backends)
-def backend(request, device, npu):
-    name = request.param
-    on_stand_in = name == "ascend310p"
-    device = torch.device("cpu") if on_stand_in else device
-    if reason := OPERATOR.support(device, torch.float16)[name]:
-        pytest.skip(reason)
-    return SimpleNamespace(
-        name=name,
-        device=device,
-        refusal=partial(OPERATOR.backends[name].refusal, device),
-        attend=partial(encoder_attention, backend=name),
-        check=partial(assert_attends, computed_in=torch.float16 if on_stand_in else None),
-    )
-
-
-def check_packed(backend, qkv, lengths, key_lengths=None, scale=None, **options):
-    cu_seqlens_k = key_lengths and offsets(key_lengths, backend.device)
-    cu_seqlens = offsets(lengths, backend.device)
-    out = backend.attend(*qkv, cu_seqlens, cu_seqlens_k=cu_seqlens_k, scale=scale, **options)
-    backend.check(out, *qkv, lengths, key_lengths, scale)
-    return out
+def check_right_or_refused(backend, qkv, lengths):
+    if reason := backend.refusal(qkv[0].dtype, head_size=qkv[0].shape[-1]):
+        with pytest.raises(ValueError, match=reason):
+            check_packed(backend, qkv, lengths)
+    else:
+        check_packed(backend, qkv, lengths)
 
 
 @pytest.mark.parametrize("d", [1, 8, 20, 40, 64, 72, 80, 96, 104, 128, 136, 256])
 def test_head_sizes(backend, d):
-    if reason := backend.refusal(torch.float16, head_size=d):
-        pytest.skip(reason)
-    check_packed(backend, random_qkv(150, 1, d, backend.device), [140, 10])
+    check_right_or_refused(backend, random_qkv(150, 1, d, backend.device), [140, 10])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_image_among_windows_with_empty_segments_and_spare_rows(backend, dtype):
-    if reason := backend.refusal(dtype):
-        pytest.skip(reason)
     lengths = [0, 4, 64, 0, 0, 200, 1, 16, 0]
     qkv = random_qkv(sum(lengths) + 70, 2, 72, backend.device, dtype, kv_heads=1)
-    check_packed(backend, qkv, lengths)
+    check_right_or_refused(backend, qkv, lengths)
 
 
 @pytest.mark.parametrize("max_seqlen", [0, 1, 150, 100_000])
@@ -146,9 +128,48 @@ def test_logits_that_rise_along_the_keys(backend, rise):
     check_packed(backend, (q, k, v), [20], [400], scale=0.125)
 
 
-def test_inputs_that_track_gradients(backend):
+def test_logits_too_large_for_float32_give_the_answer_or_nan(backend):
+    """All keys are equal, so the answer is the values' mean. Each query has another magnitude."""
+    for dtype, largest in ((torch.float16, 60_000), (torch.bfloat16, 1e30)):
+        q, k, v = random_qkv(200, 1, 16, backend.device, dtype, keys=130)
+        if backend.name == "ascend310p" and dtype != torch.float16:
+            continue  # its limit is documented, and it warns
+        sizes = torch.logspace(1, math.log10(largest), 100, device=backend.device)
+        q[:], k[:] = 0, 0  # with one product a logit, equal logits also round equally
+        q[:, 0, 0], k[:, 0, 0] = torch.cat([sizes, -sizes]), largest
+        out = backend.attend(q[None], k[None], v[None])[0]
+        lost = out.isnan().all(-1)
+        assert not lost[0] or dtype == torch.bfloat16
+        torch.testing.assert_close(
+            out[~lost].double(), v.double().mean(0).expand_as(out[~lost]), rtol=0, atol=3e-3
+        )
+
+
+def test_autocast_changes_nothing(backend):
+    qkv, cu_seqlens = random_qkv(40, 2, 16, backend.device), offsets([40], backend.device)
+    with torch.autocast(backend.device.type, torch.bfloat16):
+        out = backend.attend(*qkv, cu_seqlens)
+    assert torch.equal(out, backend.attend(*qkv, cu_seqlens))
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads"),
+    [(1, 1024, 128, 4), (512, 1, 8, 4), (1, 4096, 1, 4), (1, 1, 128, 64)],
+)
+def test_the_references_scratch_is_bounded(monkeypatch, batch, queries, keys, heads):
+    monkeypatch.setattr(reference, "MAX_VALUES", 1 << 14)
+    packed = random_qkv(batch * queries, heads, 32, kv_heads=heads // 2, keys=batch * keys)
+    qkv = [x.unflatten(0, (batch, -1)) for x in packed]
+    with sdpa_kernel(SDPBackend.MATH):  # which holds every score
+        scratch, out = scratch_bytes(lambda: encoder_attention(*qkv))
+    assert scratch < 7 * 4 * reference.MAX_VALUES
+    assert_attends(out, *qkv, [queries] * batch, [keys] * batch)
+
+
+def test_backward_raises(backend):
     qkv = [x.requires_grad_() for x in random_qkv(8, 2, 16, backend.device)]
-    assert not check_packed(backend, qkv, [3, 5]).requires_grad
+    with pytest.raises(RuntimeError, match="computes no gradients"):
+        check_packed(backend, qkv, [3, 5]).sum().backward()
 
 
 segment_lengths = st.sampled_from([0, 1, 2, 15, 31, 63, 64, 65, 128, 129, 200])
@@ -178,8 +199,8 @@ def test_random_problems_inside_guard_bytes(backend, segments, cross, spare, hea
     out = Guarded(qkv[0].shape, dtype, backend.device)
     cu_seqlens = [offsets(x, backend.device) for x in (lengths, key_lengths)]
 
-    attend = OPERATOR.select(backend.name, backend.device, dtype, head_size=d)
-    attend(Problem(*(x.tensor for x in inputs), out.tensor, *cu_seqlens, max(lengths), d**-0.5))
+    attend = ENCODER_ATTENTION.select(backend.name, backend.device, dtype, head_size=d)
+    attend(EncoderCall(*(x.tensor for x in inputs), out.tensor, *cu_seqlens, max(lengths), d**-0.5))
 
     backend.check(out.tensor, *qkv, lengths, key_lengths)
     for guarded in (*inputs, out):

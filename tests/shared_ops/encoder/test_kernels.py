@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from shared_ops import encoder_attention
-from shared_ops.encoder.attention import OPERATOR
-from shared_ops.encoder.kernels import portable
-from shared_ops.encoder.kernels.tuning import split_head
-from shared_ops.encoder.problem import Problem
+from shared_ops.encoder.backends import ENCODER_ATTENTION
+from shared_ops.encoder.call import EncoderCall
+from shared_ops.encoder.kernels.attention import encoder_attend
+from shared_ops.encoder.tuning import split_head
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.ahead_of_time import (
     GPUS,
@@ -21,12 +21,13 @@ from tests.support.ahead_of_time import (
     path_of_triton,
 )
 from tests.support.attention import offsets
+from tests.support.compilation import nothing_compiles
 from tests.support.tensors import Guarded, capture_graph, no_host_sync
 
 
 @pytest.fixture(params=["triton", "hopper"])
 def kernel(request, device):
-    if reason := OPERATOR.support(device, torch.float16)[request.param]:
+    if reason := ENCODER_ATTENTION.support(device, torch.float16)[request.param]:
         pytest.skip(reason)
     return request.param
 
@@ -67,9 +68,9 @@ def test_compiles_within_shared_memory(arch):
 
 
 def launch_every_hopper_tuning():
-    for d, length in [(80, 64), (72, 4096), (128, 4096)]:
-        qkv = random_qkv(length, 1, d, dtype=torch.bfloat16)
-        encoder_attention(*qkv, offsets([length]), backend="hopper")
+    for d in (72, 128):
+        qkv = random_qkv(1, 1, d, dtype=torch.bfloat16)
+        encoder_attention(*qkv, offsets([1]), backend="hopper")
     encoder_attention(*(x[None] for x in random_qkv(1500, 1, 64)), backend="hopper")
 
 
@@ -92,11 +93,10 @@ def assert_one_swizzle_an_address(kernel):
 
 
 def launch_unpipelined_split_heads():
-    for d, length, gap in [(80, 64, 0), (72, 4096, 1), (160, 4096, 1)]:
-        qkv = [x[..., :d] for x in random_qkv(length, 1, d + gap)]
-        encoder_attention(*qkv, offsets([length]), backend="triton")
-    compiled = portable._encoder_attention.device_caches[0][0]
-    assert len(compiled) == 3
+    for d in (80, 73, 159):
+        encoder_attention(*random_qkv(1, 1, d), offsets([1]), backend="triton")
+    compiled = encoder_attend.device_caches[0][0]
+    assert len(compiled) == 5  # for short and long segments; the widest head has one tuning
     for kernel in compiled.values():
         assert_one_swizzle_an_address(kernel)
 
@@ -108,18 +108,25 @@ def test_no_shared_memory_serves_tiles_of_two_widths():
 
 
 def launch_growing_batches(backend):
-    for tokens in (1, 3, 16, 17):
-        qkv = random_qkv(tokens, 3, 72)
-        encoder_attention(*qkv, offsets([1] * tokens), backend=backend)
-        encoder_attention(*(x[None] for x in qkv), backend=backend)
+    def launch(tokens):
+        fused = torch.randn(tokens, 3, 3, 72).half().unbind(1)
+        for qkv in (fused, [x.contiguous() for x in fused]):
+            encoder_attention(*qkv, offsets([tokens]), backend=backend)
+            encoder_attention(*(x[None] for x in qkv), backend=backend)
+
+    launch(2)
+    with nothing_compiles():
+        for tokens in (1, 3, 16, 17, 128, 129, 4096):
+            launch(tokens)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
-def test_token_counts_compile_nothing_new(backend):
+def test_the_first_call_compiles_for_every_later_length(backend):
+    """vllm-ascend#14324"""
     launches = compile_launches(launch_growing_batches, 90, backend)
-    assert len(launches) == 8
-    assert len({launch.binary for launch in launches}) == 2  # packed and batched
+    binaries = {launch.binary for launch in launches if launch.kernel.endswith("encoder_attend")}
+    assert len(binaries) == 4  # packed and batched, for short and long segments
 
 
 @pytest.mark.gpu
@@ -149,7 +156,7 @@ def test_replays_in_a_graph_with_new_offsets_and_never_syncs(attend, device, max
 
 @pytest.mark.gpu
 def test_repeated_calls_follow_their_own_tensors(attend, device):
-    """From the third call with one signature, only the launch is repeated."""
+    """From the second call on, the kernel is launched without Triton binding its arguments."""
     for first in range(1, 6):
         qkv, lengths = random_qkv(300, 4, 80, device), [first * 50, 280 - first * 50]
         assert_attends(attend(*qkv, offsets(lengths, device)), *qkv, lengths)
@@ -176,14 +183,24 @@ def test_rows_beyond_two_to_the_31_elements(attend, device, max_seqlen):
     assert_attends(out[-lengths[-1] :], last, last, last, lengths[-1:])
 
 
-@pytest.mark.gpu
+class NotOnTheHost(torch.Tensor):
+    """So that the interpreter's offsets go unchecked, as a GPU's do."""
+
+    is_cpu = False
+
+
 @pytest.mark.parametrize("max_seqlen", [64, 1000])
-@pytest.mark.parametrize("values", [[0, 2**31 - 1], [-900, 50, 20, 10**6], [0, 300, 0, 300]])
-def test_bad_offsets_on_the_device_stay_inside_the_tensors(kernel, device, values, max_seqlen):
-    inputs = [Guarded.holding(x) for x in random_qkv(300, 2, 72, device)]
+@pytest.mark.parametrize("side", ["queries", "keys"])
+@pytest.mark.parametrize(
+    "values", [[0, 50, 20, 70], [35, 35], [0, 2**31 - 1], [-900, 50], [0, 70, 0, 70]], ids=str
+)
+def test_malformed_offsets_on_the_device_give_nan(kernel, device, values, side, max_seqlen):
+    inputs = [Guarded.holding(x) for x in random_qkv(70, 1, 72, device)]
     out = Guarded.holding(torch.zeros_like(inputs[0].tensor))
     bad = torch.tensor(values, dtype=torch.int32, device=device)
-    attend = OPERATOR.select(kernel, device, torch.float16)
-    attend(Problem(*(x.tensor for x in inputs), out.tensor, bad, bad, max_seqlen, 0.1))
+    both = (bad, bad * 0) if side == "queries" else (bad * 0, bad)
+    both = [x.as_subclass(NotOnTheHost) for x in both]
+    attend = ENCODER_ATTENTION.select(kernel, device, torch.float16)
+    attend(EncoderCall(*(x.tensor for x in inputs), out.tensor, *both, max_seqlen, 0.1))
     out.assert_intact()
-    assert out.tensor.isfinite().all()  # the guard bytes round the inputs are NaN
+    assert out.tensor.isnan().all()

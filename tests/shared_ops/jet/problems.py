@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from shared_ops import dynamic_conv, gated_delta_rule
-from shared_ops.jet import JetWeights, SequenceBatch, jet_core
-from shared_ops.jet.layout import projection_layout
+from shared_ops.jet import JetWeights, SequenceBatch, jet_core, projection_layout
 from testbed.cases.jet_formulas import convolution, delta_rule, rms_norm
 from tests.support.tensors import Guarded, relative_error
 

@@ -53,6 +53,7 @@ def test_a_misshapen_batch(kind, field, value, device):
     [
         ("cu_seqlens", [0, 5, 4]),
         ("cu_seqlens", [0, 3, 9]),
+        ("cu_seqlens", [2, 2, 2]),
         ("state_slots", [1, 99]),
         ("state_slots", [1, 1]),
     ],
@@ -85,6 +86,20 @@ def test_an_output_whose_rows_overlap(device):
     problem = Core(lengths=[3, 1], device=device)
     problem.out = problem.out[:1].expand_as(problem.out)
     assert_refused(problem, "out must not overlap itself", "triton")
+
+
+def test_an_output_that_overlaps_the_input(device):
+    problem = Core(lengths=[3, 1], device=device)
+    problem.out = problem.inputs[0][:, : problem.channels]
+    assert_refused(problem, "out is written in place, and must not overlap projected")
+
+
+@each_kind
+@pytest.mark.parametrize("index", [0, -1])
+def test_a_pool_made_by_expand(kind, index, device):
+    problem = kind(lengths=[3, 1], device=device)
+    problem.pools[index] = problem.pools[index][2:3].expand_as(problem.pools[index])
+    assert_refused(problem, "state must not overlap itself")
 
 
 def test_sizes_past_the_kernels_limits(device):

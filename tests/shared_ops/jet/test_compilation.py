@@ -1,5 +1,7 @@
 """The kernels compile for every supported GPU, fit its shared memory, and compile once."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -11,12 +13,15 @@ from tests.support.ahead_of_time import (
     compile_launches,
     path_of_triton,
 )
+from tests.support.compilation import nothing_compiles
 
 pytestmark = pytest.mark.slow
 DECODE, MIXED = [1, 1], [1, 5]
+LATER = [[], [1], [3], [16], [17], [1] * 16, [1] * 17, [1, 200, 7]]
 SHAPES = {
     "2B": JET_2B,
     "4B, 16-bit state": JET_4B | {"state_dtype": torch.bfloat16},
+    "2B, float16": JET_2B | {"dtype": torch.float16},
     "float32": {"key_dim": 128, "value_dim": 64, "features": 128},
     "widest": {"key_dim": 512, "value_dim": 64, "features": 512, "taps": 16, "dtype": torch.half},
 }
@@ -27,14 +32,17 @@ def run_layer(shape, backend="triton"):
         Core(lengths=lengths, ages_first=True, **SHAPES[shape], device="cpu").run(backend)
 
 
-def run_batches(batches):
+def run_batches(backend, first):
+    """After each operator's `first` batch, the others must find all their kernels compiled."""
+    sizes = {"key_dim": 64, "value_dim": 64, "features": 128, "dtype": torch.bfloat16}
     for kind in KINDS:
-        for lengths in batches:
-            problem = kind(lengths=lengths, dtype=torch.bfloat16, device="cpu")
-            if lengths not in (DECODE, MIXED):  # as engines slice them: at any alignment
-                shifted = (torch.cat([x[:1], x])[1:] for x in problem.batch[:3])
-                problem.batch = type(problem.batch)(*shifted, num_decodes=int(len(lengths) > 2))
-            problem.run("triton")
+        kind(lengths=first, **sizes, device="cpu").run(backend)
+    with nothing_compiles():
+        for kind, lengths in product(KINDS, LATER):
+            problem = kind(lengths=lengths, **sizes, device="cpu")
+            shifted = (torch.cat([x[:1], x])[1:] for x in problem.batch[:3])  # as engines slice
+            problem.batch = type(problem.batch)(*shifted, num_decodes=int(len(lengths) > 2))
+            problem.run(backend)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +64,9 @@ def test_the_hopper_kernels_compile(release, shape):
     assert {"hopper_convolve", "hopper_prepare_chunks", "hopper_scan_chunks"} <= kernels
 
 
-def test_new_token_counts_compile_nothing():
+@pytest.mark.parametrize(
+    ("backend", "arch", "first"), [("triton", 80, MIXED), ("hopper", 90, DECODE)], ids=str
+)
+def test_the_first_call_compiles_for_every_later_batch(backend, arch, first):
     """vllm-ascend#14324"""
-    later = [[1], [3], [16], [17], [1] * 16, [1] * 17, [1, 200, 7]]
-    warm, after = (
-        {launch.binary for launch in compile_launches(run_batches, 80, batches)}
-        for batches in ([DECODE, MIXED], later)
-    )
-    assert after == warm
+    assert compile_launches(run_batches, arch, backend, first)

@@ -1,6 +1,8 @@
 """What only a GPU can show: real sizes, CUDA graphs, 64-bit offsets, and agreement with fla."""
 
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -37,7 +39,7 @@ def test_a_cuda_graph_follows_its_inputs(kind, lengths, device):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 70, 9]], ids=["decode", "mixed"])
 def test_repeated_calls_follow_their_own_tensors(kind, lengths, device):
-    """From the third call with one signature, an operator only repeats its launches."""
+    """From the second call on, each kernel is launched without Triton binding its arguments."""
     for problem in [kind(lengths=lengths, device=device) for _ in range(4)]:
         problem.check(problem.run())
 
@@ -65,7 +67,10 @@ def test_a_slot_past_two_billion_values(length, device):
 
 @each_model
 def test_agreement_with_fla_over_16k_tokens(sizes, device):
-    fla = pytest.importorskip("fla.ops.gated_delta_rule")
+    """Its recurrent kernel, which does not autotune. A broken installation fails, not skips."""
+    if not find_spec("fla"):
+        pytest.skip("needs fla-core")
+    fla = import_module("fla.ops.gated_delta_rule")
     problem = DeltaRule(lengths=[16384], **sizes, device=device)
     q, k, v, g, beta = (x[None] for x in problem.inputs)
     g /= 20  # a memory of hundreds of tokens
@@ -88,10 +93,11 @@ def test_agreement_with_fla_over_16k_tokens(sizes, device):
 @pytest.mark.parametrize(
     ("kind", "key_dim", "value_dim", "dtype", "state_dtype", "gap"),
     [
-        (DeltaRule, 64, 64, torch.float16, torch.float32, 0),
+        (DeltaRule, 64, 64, torch.bfloat16, torch.float32, 0),
+        (DeltaRule, 128, 64, torch.float16, torch.float32, 0),
         (DeltaRule, 72, 128, torch.bfloat16, torch.bfloat16, 3),
         (DeltaRule, 112, 64, torch.bfloat16, torch.float16, 16),
-        (Core, 96, 192, torch.float16, torch.float32, 5),
+        (Core, 96, 192, torch.bfloat16, torch.float32, 5),
     ],
     ids=str,
 )

@@ -1,18 +1,21 @@
 """The fused half of the MLP, against float64."""
 
 import math
+import os
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from shared_ops.jet.mlp import fused_swiglu, prepare_swiglu
+from shared_ops.jet import fused_swiglu, prepare_swiglu
 from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     assert_fit,
     compile_launches,
     path_of_triton,
 )
+from tests.support.memory import scratch_bytes
 from tests.support.tensors import capture_graph, needs_hopper, no_host_sync
 
 BF16 = torch.bfloat16
@@ -41,8 +44,18 @@ def test_any_token_count_is_right_and_repeatable(device, inner, hidden, dtype):
         assert all(torch.equal(out, fused_swiglu(x, weight)) for _ in range(3))
 
 
-@pytest.mark.gpu
-@needs_hopper
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_the_reference_across_its_pieces(device, dtype):
+    x, weight = operands(1030, 1027, 12, device, dtype)
+    assert_exact_to_rounding(fused_swiglu(x, weight, backend="reference"), x, weight)
+
+
+def test_the_references_scratch_does_not_grow():
+    problems = (operands(size, size, 8) for size in (2048, 4096))
+    small, large = (scratch_bytes(lambda p=problem: fused_swiglu(*p))[0] for problem in problems)
+    assert 0 < large <= small
+
+
 def test_extreme_gates_saturate(device):
     x = torch.zeros(3, 8, device=device, dtype=BF16)
     x[:, 0], x[:, 1] = torch.tensor([-1000, 0, 1000]), 2
@@ -71,6 +84,18 @@ def prepare_and_serve():
         fused_swiglu(x[:tokens], weight)
 
 
+def serve_without_hopper():
+    x, weight = operands(4, 8, 8)
+    with patch.dict(os.environ, TWINHULL_BACKEND="triton"):
+        assert prepare_swiglu(weight) == math.inf
+        assert_exact_to_rounding(fused_swiglu(x, weight), x, weight)
+
+
+@pytest.mark.slow
+def test_the_backend_setting_rules_the_kernel_out():
+    assert not compile_launches(serve_without_hopper, 90)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("release", TRITON_RELEASES)
 def test_it_compiles_once_while_preparing(release):
@@ -80,17 +105,28 @@ def test_it_compiles_once_while_preparing(release):
     assert len({launch.binary for launch in launches}) == 1
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "reason"),
-    [
-        ((8, 8), BF16, "sm90"),
+def refuse_unsuited_weights():
+    for shape, dtype, reason in [
         ((12, 8), BF16, "multiples of 8"),
         ((8, 12), BF16, "multiples of 8"),
-        ((8, 8), torch.float32, "weight"),
-    ],
-)
-def test_what_it_cannot_run_is_never_chosen_and_is_refused(shape, dtype, reason):
-    x, weight = operands(4, *shape, dtype=dtype)
-    assert prepare_swiglu(weight) == math.inf
-    with pytest.raises((ValueError, TypeError), match=reason):
-        fused_swiglu(x, weight)
+        ((8, 8), torch.float32, "its dtype must be"),
+    ]:
+        x, weight = operands(4, *shape, dtype=dtype)
+        assert prepare_swiglu(weight) == math.inf
+        with pytest.raises(ValueError, match=reason):
+            fused_swiglu(x, weight, backend="hopper")
+
+
+@pytest.mark.slow
+def test_what_the_kernel_cannot_run_is_never_chosen_and_is_refused():
+    assert not compile_launches(refuse_unsuited_weights, 90)
+
+
+def test_other_devices_keep_the_engines_layers():
+    assert prepare_swiglu(operands(0, 8, 8)[1]) == math.inf
+
+
+def test_a_weight_with_an_odd_row():
+    x, weight = operands(4, 8, 8)
+    with pytest.raises(ValueError, match="as many up rows as gate rows"):
+        fused_swiglu(x, weight[1:])

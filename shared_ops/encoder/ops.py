@@ -4,42 +4,12 @@ import math
 
 import torch
 
-from shared_ops.encoder import ascend_device
-from shared_ops.encoder.problem import Problem
+from shared_ops.encoder.backends import ENCODER_ATTENTION, MAX_HEAD_SIZE
+from shared_ops.encoder.call import EncoderCall
 from shared_ops.runtime.checks import INDEX_DTYPES, check_int, check_is_tensor, check_tensor
-from shared_ops.runtime.dispatch import (
-    FLOAT_DTYPES,
-    HALF_DTYPES,
-    Backend,
-    Operator,
-    hopper_backend,
-    reference_backend,
-    triton_backend,
-)
+from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
-
-MAX_HEAD_SIZE = 256
-
-
-def _hopper_refusal(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str | None:
-    if head_size % 8 or head_size > 128:
-        return f"its head size must be a multiple of 8 up to 128, not {head_size}"
-    return None
-
-
-OPERATOR = Operator(
-    "encoder_attention",
-    hopper_backend("shared_ops.encoder.kernels.hopper:attend", HALF_DTYPES, _hopper_refusal),
-    triton_backend("shared_ops.encoder.kernels.portable:attend"),
-    Backend(
-        "ascend310p",
-        "shared_ops.encoder.ascend310p:attend",
-        refusal=ascend_device.refusal,
-        automatic=lambda device: device.type == "npu",
-    ),
-    reference_backend("shared_ops.encoder.reference:attend"),
-)
 
 
 @forward_only
@@ -61,7 +31,8 @@ def encoder_attention(
             `d` up to 256. It may be a strided slice of a fused QKV, as may `k` and `v`.
         k, v: As `q`, but they may have fewer heads and another length.
         cu_seqlens: `[segments + 1]` offsets from 0, on `q`'s device or the CPU. Empty segments
-            are legal.
+            are legal. Offsets that do not start at 0, decrease, or end past the last token are
+            refused; where that would take a sync, the whole result is NaN.
         cu_seqlens_k: The offsets into `k` and `v`, where they differ from the queries'.
         max_seqlen: The longest segment. It only guides tuning; 0 means unknown.
         scale: Multiplies the logits; `d ** -0.5` by default.
@@ -103,9 +74,9 @@ def _launch(
 ) -> None:
     keys = k.shape[-3]
     longest = keys if cu_seqlens is None else max_seqlen or keys // max(cu_seqlens.shape[0] - 1, 1)
-    attend = OPERATOR.select(backend, q.device, q.dtype, head_size=q.shape[-1])
+    attend = ENCODER_ATTENTION.select(backend, q.device, q.dtype, head_size=q.shape[-1])
     if q.numel() and k.numel():
-        attend(Problem(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale))
+        attend(EncoderCall(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale))
     else:
         out.zero_()
 

@@ -1,10 +1,23 @@
-"""Segment lengths on the host, for the backends that slice by them."""
+"""What the backends receive, and its segments on the host for those that slice by them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
+
+
+class EncoderCall(NamedTuple):
+    """Checked arguments, none of them empty. A backend fills all of `out`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    out: torch.Tensor
+    cu_seqlens: torch.Tensor | None  # None for the batched layout, as is the next
+    cu_seqlens_k: torch.Tensor | None
+    longest: int  # a guess at the most keys in a segment, for tuning only
+    scale: float
 
 
 def lengths_from_offsets(offsets: Sequence[int], tokens: int, name: str) -> list[int]:

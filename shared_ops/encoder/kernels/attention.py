@@ -1,20 +1,23 @@
-"""Encoder attention in portable Triton: one launch, whatever the segments.
+"""Encoder attention in portable Triton: FlashAttention's online softmax, over packed segments.
 
 Each segment is cut into tiles of BLOCK_Q queries from its own start. A program owns one head of
 the tiles that begin in its BLOCK_Q packed rows, so the grid follows the token count alone: one
 large image among many small windows wastes nothing, and no length has to reach the host.
-"""
 
-from functools import cache
+Tiles are powers of two wide, so a head of D columns is held as two, MAIN and REST wide: 64 + 16
+for 72 or 80, where one would be 128.
+"""
 
 import triton
 import triton.language as tl
 
-from shared_ops.encoder.kernels.operands import UNSPECIALIZED, kernel_arguments
-from shared_ops.encoder.kernels.tuning import Tiles, choose_tiles, split_head
-from shared_ops.encoder.problem import Problem
-from shared_ops.runtime.devices import gpu_of
-from shared_ops.runtime.launch import Launcher
+from shared_ops.encoder.kernels.common import (
+    UNSPECIALIZED,
+    clamped_offset,
+    either_malformed,
+    fill_with_nan,
+    softmax_inverse,
+)
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 
 _SEARCH_WIDTH = tl.constexpr(512)
@@ -22,7 +25,7 @@ _SEARCH_WIDTH = tl.constexpr(512)
 
 @triton.jit
 def _segment_of(row, offsets_ptr, segments):
-    """How many segments end at or before `row`. Each step narrows the range 512-fold."""
+    """How many segments end at or before `row`. Each step shrinks the range 512-fold."""
     first = tl.full((), 0, tl.int32)
     count = segments
     while count > 0:
@@ -33,12 +36,6 @@ def _segment_of(row, offsets_ptr, segments):
         first += passed
         count = tl.minimum(step - 1, count - passed)
     return first
-
-
-@triton.jit
-def clamped_offset(offsets_ptr, index, tokens):
-    """Offsets are never checked on the host, so clamping keeps bad ones inside the tensors."""
-    return tl.minimum(tl.maximum(tl.load(offsets_ptr + index), 0), tokens).to(tl.int32)
 
 
 @triton.jit
@@ -83,7 +80,7 @@ def _attend_tile(
     q = _load_heads(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
 
     # The ragged tile of keys goes first. That leaves the loop without masks, and is all that a
-    # window needs.
+    # short segment needs.
     ragged = keys - tl.maximum(keys - 1, 0) // BLOCK_K * BLOCK_K
     k = _load_heads(k_ptr, k_stride, ragged, BLOCK_K, MAIN, REST, D)
     v = _load_heads(v_ptr, v_stride, ragged, BLOCK_K, MAIN, REST, D)
@@ -99,7 +96,7 @@ def _attend_tile(
 
     for first in range(ragged, keys, BLOCK_K):
         key_row = tl.cast(first, tl.int64)
-        # K and V load together, so that no wide tile's shared memory is reused for a narrow one:
+        # K and V load together, so that no tile's shared memory is reused for another width:
         # ptxas 12.8 miscompiles that on sm90.
         k_tile = _load_heads(k_ptr + key_row * k_stride, k_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
         v_tile = _load_heads(v_ptr + key_row * v_stride, v_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
@@ -117,20 +114,19 @@ def _attend_tile(
         if REST:
             sum_rest = dot(weights, v_tile[1], sum_rest)
 
-    inverse = tl.where(keys > 0, 1 / total, 0.0)[:, None]
+    inverse = softmax_inverse(total, keys > 0)[:, None]
     _store(out_ptr, out_stride, 0, queries, sum_main * inverse, 0, D)
     if REST:
         _store(out_ptr, out_stride, 0, queries, sum_rest * inverse, MAIN, D)
 
 
 @triton.jit(**UNSPECIALIZED)
-def _encoder_attention(
-    q_ptr, k_ptr, v_ptr, out_ptr, q_offsets_ptr, k_offsets_ptr,
+def encoder_attend(
+    q_ptr, k_ptr, v_ptr, out_ptr, q_offsets_ptr, k_offsets_ptr, segments, queries, keys,
     q_batch_stride: tl.int64, q_row_stride, q_head_stride: tl.int64,
     k_batch_stride: tl.int64, k_row_stride, k_head_stride: tl.int64,
     v_batch_stride: tl.int64, v_row_stride, v_head_stride: tl.int64,
-    segments, queries, keys, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
+    scale, HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
     D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -184,24 +180,11 @@ def _encoder_attention(
                 _store(own_ptr, out_stride, used - own_start, rows, zeros, first, D)
 
 
-@cache
-def _launcher(
-    heads: int, group: int, head_size: int, unit: int, arch: int, tiles: Tiles
-) -> Launcher:
-    main, rest = split_head(head_size, arch)
-    return Launcher(
-        _encoder_attention,
-        HEADS=heads, GROUP=group, UNIT=unit, D=head_size, MAIN=main, REST=rest,
-        BLOCK_Q=tiles.queries, BLOCK_K=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
-        **({"maxnreg": tiles.registers} if tiles.registers else {}),  # an option of NVIDIA's only
-    )  # fmt: skip
-
-
-def attend(problem: Problem) -> None:
-    q, k = problem.q, problem.k
-    arguments, unit = kernel_arguments(problem)
-    batch, queries, heads, head_size = (1, *q.shape)[-4:]
-    gpu = gpu_of(q.device)
-    tiles = choose_tiles(gpu, head_size, q.element_size(), problem.longest)
-    launch = _launcher(heads, heads // k.shape[-2], head_size, unit, gpu.arch, tiles)
-    launch((batch * -(-queries // tiles.queries) * heads,), *arguments)
+@triton.jit(**UNSPECIALIZED)
+def mark_malformed(
+    out_ptr, out_size: tl.int64, q_offsets_ptr, k_offsets_ptr, segments, queries, keys
+):
+    """One program, after `encoder_attend`, whose programs are too many to read all the offsets."""
+    lanes = tl.arange(0, 1024)
+    if either_malformed(q_offsets_ptr, k_offsets_ptr, segments, queries, keys, lanes):
+        fill_with_nan(out_ptr, out_size, lanes)

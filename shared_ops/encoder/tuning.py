@@ -1,15 +1,19 @@
-"""Tile sizes. The times beside them are an H100's, at 16 heads of 80 in bf16."""
+"""Tile sizes, chosen on an H100 with the rows of `benchmarks/encoder.py`.
+
+The times beside them are at 16 heads in bf16, of 80 unless they say otherwise.
+"""
 
 from typing import NamedTuple
 
+from shared_ops.runtime.arithmetic import next_power_of_2
 from shared_ops.runtime.devices import Gpu
 
 _MIN_WIDTH = 16
-_SHORT = 128  # keys in a segment that is bound by memory, not by arithmetic
+SHORT = 128  # the most keys in a segment that is bound by memory, not by arithmetic
 
 
 def _width_for(columns: int) -> int:
-    return max(_MIN_WIDTH, 1 << (columns - 1).bit_length())
+    return max(_MIN_WIDTH, next_power_of_2(columns))
 
 
 def split_head(head_size: int, arch: int = 90) -> tuple[int, int]:
@@ -32,35 +36,36 @@ class Tiles(NamedTuple):
     registers: int | None = None
 
 
-def choose_tiles(gpu: Gpu, head_size: int, element_size: int, longest: int) -> Tiles:
+def tiles(gpu: Gpu, head_size: int, element_size: int, short: bool) -> Tiles:
     width = sum(split_head(head_size, gpu.arch))
     if element_size == 4:
         return Tiles(32, 32 if width <= 128 else 16, 4, 1)
     if width > 128:
         return Tiles(64, 32, 4 if width <= 160 else 8, 2)
-    if gpu.arch != 90:
+    if gpu.arch != 90:  # as sm80 code on the H100: 1489 µs for 4 × 4096 tokens
         return Tiles(64, 64, 4, 2)
-    if longest <= _SHORT:
+    if short:
         return Tiles(64, 64, 4, 1)
     # Capped so that two blocks fit a multiprocessor: 850 µs for 4 × 4096 tokens, 1060 without.
     return Tiles(128, 64, 8, 3, 128 if width <= 80 else None)
 
 
-class Pipeline(NamedTuple):
+class HopperTiles(NamedTuple):
     """For the Hopper kernel."""
 
     blocks: int  # on a multiprocessor
-    warpgroups: int  # that attend, in a block
+    consumers: int  # warpgroups in a block, beside the producer
     keys: int
     stages: int
-    registers: int  # for each attending thread; the loading ones get what is left
+    registers: int  # for each consumer thread; the producer's get what is left
 
 
-def choose_pipeline(head_size: int, longest: int) -> Pipeline:
-    if longest <= _SHORT:
-        return Pipeline(2, 1, 64, 3 if head_size <= 80 else 2, 168)
-    if head_size <= 80:
-        return Pipeline(1, 3, 128, 3, 144)
+def hopper_tiles(head_size: int, short: bool) -> HopperTiles:
+    if short:  # 68 µs for 256 × 64 tokens
+        return HopperTiles(2, 1, 64, 3 if head_size <= 80 else 2, 168)
+    if head_size <= 80:  # 640 µs for 4 × 4096 tokens; 170 for 16 × 1024 in heads of 64
+        return HopperTiles(1, 3, 128, 3, 144)
+    # Wider heads have no benchmark row: these are the most that registers and shared memory hold.
     if head_size <= 96:
-        return Pipeline(1, 3, 128, 2, 152)
-    return Pipeline(1, 2, 128, 2, 216)
+        return HopperTiles(1, 3, 128, 2, 152)
+    return HopperTiles(1, 2, 128, 2, 216)
