@@ -254,6 +254,7 @@ def test_a_missing_tensor_is_named(tmp_path):
         ({"hf_overrides": {"mlp_bias": True}}, "mlp_bias"),
         ({"hf_overrides": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
+        ({"hf_overrides": {"layer_types": ["attn"] * 4}}, "layer_types without a jet layer"),
         ({"offload_group_size": 2}, "--offload-group-size"),
     ],
 )

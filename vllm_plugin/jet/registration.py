@@ -48,6 +48,7 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         f"--quantization {method} (use fp8_per_tensor)": method not in (None, *_ONLINE_FP8),
         "--enable-lora with --quantization": lora is not None and method is not None,
         "--fully-sharded-loras": lora is not None and lora.fully_sharded_loras,
+        "layer_types without a jet layer": not config.model_config.hf_config.linear_layer_ids,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }
