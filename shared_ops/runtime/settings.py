@@ -14,11 +14,8 @@ SETTINGS = {
 
 def read_setting(variable: str) -> str:
     """The variable's value, in lower case. A typo is an error, never the default."""
-    return read_choice(variable, SETTINGS[variable], SETTINGS[variable][0])
-
-
-def read_choice(variable: str, choices: tuple[str, ...], default: str) -> str:
-    value = os.environ.get(variable, "").strip().lower() or default
+    choices = SETTINGS[variable]
+    value = os.environ.get(variable, "").strip().lower() or choices[0]
     if value not in choices:
         raise ValueError(f"{variable} must be one of {', '.join(choices)}; got {value!r}")
     return value
