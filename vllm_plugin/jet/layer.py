@@ -71,7 +71,6 @@ class JetLayer(JetMixer, MambaBase):
         self._shapes, self._dtypes = state_shapes(vllm_config), state_dtypes(vllm_config)
         self._channels_first = is_conv_state_dim_first()
         self._kept_tokens = config.jet_block.conv_size - 1
-        self._is_warm = False
         vllm_config.compilation_config.static_forward_context[prefix] = self
 
     @property
@@ -106,13 +105,10 @@ class JetLayer(JetMixer, MambaBase):
         return windows if self._kept_tokens else windows[..., :0], state
 
     def _rehearse(self, projected: torch.Tensor, out: torch.Tensor) -> None:
-        """One prompt on a pool of its own: vLLM's profile run then counts the scratch memory."""
+        """A prompt on a pool of its own: the profile run compiles, and counts scratch memory."""
         layouts = zip(self._shapes, self._dtypes, strict=True)
         pools = (projected.new_empty(1, *shape, dtype=dtype) for shape, dtype in layouts)
         windows, state = self._as_operands(*pools)
-        if not self._is_warm:  # without CUDA graphs, vLLM may start with no decode step
-            self.warm_up(windows, state)
-            self._is_warm = True
         bounds = torch.arange(2, dtype=torch.int32, device=out.device) * len(out)
         self.mix(
             projected, windows, state, SequenceBatch(bounds, bounds[:1], bounds[:1].bool()), out

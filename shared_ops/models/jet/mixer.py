@@ -94,12 +94,10 @@ class JetMixer(nn.Module):
         return jet_core(projected, weights, conv_state, state, batch, out=out, backend=self.backend)
 
     def warm_up(self, conv_state: torch.Tensor, state: torch.Tensor) -> None:
-        """Compile the kernels of a decode and of a prefill for such pools, which stay unchanged."""
-        padding_slot = torch.tensor([-1], dtype=torch.int32, device=state.device)
-        for tokens in (1, 2):
-            bounds = torch.tensor([0, tokens], dtype=torch.int32, device=state.device)
-            batch = SequenceBatch(bounds, padding_slot, bounds[:1].bool())
-            self.mix(self.taps_weight.new_zeros(tokens, self.width), conv_state, state, batch)
+        """A first call compiles every kernel for such pools. This one holds only padding."""
+        bounds = torch.arange(2, dtype=torch.int32, device=state.device)
+        batch = SequenceBatch(bounds, bounds[:1] - 1, bounds[:1].bool())
+        self.mix(self.taps_weight.new_zeros(1, self.width), conv_state, state, batch)
 
     def routes(self, name: str, tensor: torch.Tensor) -> Iterator[Route]:
         """Where a checkpoint tensor goes. Both names are relative to this layer."""
