@@ -33,7 +33,7 @@ _host_offsets = WeakIdKeyDictionary()
 
 
 def attend(call: EncoderCall) -> None:
-    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = call
+    q, k, v, out, cu_seqlens, cu_seqlens_k, _, scale = call[:8]
     if cu_seqlens is None or cu_seqlens_k is None:
         query_lengths, key_lengths = [q.shape[1]] * len(q), [k.shape[1]] * len(k)
     else:

@@ -22,12 +22,20 @@ def is_ascend_310p() -> bool:
     return npu.get_device_name().lower().startswith("ascend310p")
 
 
-def refusal(device: torch.device, dtype: torch.dtype, **traits: object) -> str | None:
+def refusal(
+    device: torch.device,
+    dtype: torch.dtype,
+    window: bool = False,
+    sinks: bool = False,
+    **traits: object,
+) -> str | None:
     """Why the `ascend310p` backend cannot run here, or None if it can."""
     if failure := _import_failure():
         return failure
     if device.type == "npu" and not is_ascend_310p():
         return "this NPU is not a 310P"
+    if window or sinks:
+        return f"the 310P's attention operators take no {'window' if window else 'sinks'}"
     return None
 
 

@@ -15,7 +15,9 @@ from shared_ops.runtime.dispatch import (
 MAX_HEAD_SIZE = 256  # on every backend
 
 
-def _hopper_refusal(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str | None:
+def _hopper_refusal(
+    device: torch.device, dtype: torch.dtype, head_size: int = 64, **traits: object
+) -> str | None:
     if head_size % 8 or head_size > 128:
         return f"its head size must be a multiple of 8 up to 128, not {head_size}"
     return None

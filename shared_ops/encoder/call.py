@@ -18,6 +18,8 @@ class EncoderCall(NamedTuple):
     cu_seqlens_k: torch.Tensor | None
     longest: int  # a guess at the most keys in a segment, for tuning only
     scale: float
+    window: tuple[int, int] | None = None  # neither side is negative, or exceeds the tokens
+    sinks: torch.Tensor | None = None
 
 
 def lengths_from_offsets(offsets: Sequence[int], tokens: int, name: str) -> list[int]:

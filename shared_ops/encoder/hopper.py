@@ -28,7 +28,8 @@ def _kernel(heads: int, group: int, head_size: int, short: bool) -> tuple[Launch
 
 def attend(call: EncoderCall) -> None:
     heads, head_size = call.q.shape[-2:]
-    shape, short = (heads, heads // call.k.shape[-2], head_size), call.longest <= tuning.SHORT
-    (kernel, blocks), (other, _) = _kernel(*shape, short), _kernel(*shape, not short)
+    shape = heads, heads // call.k.shape[-2], head_size
+    choices = tuning.short_now_and_later(call.longest, call.window is not None)
+    (kernel, blocks), (other, _) = (_kernel(*shape, short) for short in choices)
     programs = gpu_of(call.q.device).multiprocessors * blocks
     portable.launch(kernel, other, programs, call, portable.segment_arguments(call))

@@ -11,6 +11,8 @@ from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.torch_ops import opaque_op
 
+_NO_WINDOW = (-1, -1)
+
 
 @forward_only
 def encoder_attention(
@@ -22,9 +24,11 @@ def encoder_attention(
     cu_seqlens_k: torch.Tensor | None = None,
     max_seqlen: int | None = None,
     scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    sinks: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """Attention without a mask: each segment sees all of itself and nothing else.
+    """Bidirectional attention: each segment sees all of itself, or a window, and nothing else.
 
     Args:
         q: `[tokens, heads, d]` with `cu_seqlens`, or `[batch, length, heads, d]` without;
@@ -36,11 +40,16 @@ def encoder_attention(
         cu_seqlens_k: The offsets into `k` and `v`, where they differ from the queries'.
         max_seqlen: The longest segment. It only guides tuning; 0 means unknown.
         scale: Multiplies the logits; `d ** -0.5` by default.
+        window: `(left, right)`: a query sees the keys of its segment from `left` before it to
+            `right` after it, inclusive; −1 is unbounded. Where a segment's queries and keys differ
+            in number, the last query stands at the last key, as in FlashAttention.
+        sinks: float32 `[heads]`: one more logit, which `scale` does not multiply, in each head's
+            softmax denominator.
         backend: A backend's name, or None for the fastest that supports the call.
 
     Returns:
-        A contiguous tensor of `q`'s shape and dtype. Rows past `cu_seqlens[-1]`, and rows of a
-        segment without keys, are zeros.
+        A contiguous tensor of `q`'s shape and dtype. Rows past `cu_seqlens[-1]`, and rows that
+        see no key, are zeros.
     """
     _check_tensors(q, k, v, packed=cu_seqlens is not None)
     _check_offsets(q, k, cu_seqlens, cu_seqlens_k)
@@ -52,11 +61,15 @@ def encoder_attention(
         raise TypeError(f"scale must be a number; got {type(scale).__name__}")
     elif not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite; got {scale}")
+    left, right = _checked_window(window)
+    if sinks is not None:
+        check_tensor("sinks", sinks, (q.shape[-2],), (torch.float32,), q.device)
 
     out = torch.empty_like(q, memory_format=torch.contiguous_format)
     if cu_seqlens_k is None:
         cu_seqlens_k = cu_seqlens
-    _launch(q, k, v, out, cu_seqlens, cu_seqlens_k, max_seqlen or 0, float(scale), backend)
+    options = max_seqlen or 0, float(scale), left, right, sinks, backend
+    _launch(q, k, v, out, cu_seqlens, cu_seqlens_k, *options)
     return out
 
 
@@ -70,15 +83,32 @@ def _launch(
     cu_seqlens_k: torch.Tensor | None,
     max_seqlen: int,
     scale: float,
+    left: int,
+    right: int,
+    sinks: torch.Tensor | None,
     backend: str | None,
 ) -> None:
-    keys = k.shape[-3]
+    queries, keys = q.shape[-3], k.shape[-3]
     longest = keys if cu_seqlens is None else max_seqlen or keys // max(cu_seqlens.shape[0] - 1, 1)
-    attend = ENCODER_ATTENTION.select(backend, q.device, q.dtype, head_size=q.shape[-1])
+    window = None
+    if (left, right) != _NO_WINDOW:
+        window = (left if 0 <= left < keys else keys, right if 0 <= right < queries else queries)
+    traits = {"head_size": q.shape[-1], "window": window is not None, "sinks": sinks is not None}
+    attend = ENCODER_ATTENTION.select(backend, q.device, q.dtype, **traits)
     if q.numel() and k.numel():
-        attend(EncoderCall(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale))
+        attend(EncoderCall(q, k, v, out, cu_seqlens, cu_seqlens_k, longest, scale, window, sinks))
     else:
         out.zero_()
+
+
+def _checked_window(window: tuple[int, int] | None) -> tuple[int, int]:
+    if window is None:
+        return _NO_WINDOW
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right); got {window!r}")
+    check_int("window's left side", window[0], -1)
+    check_int("window's right side", window[1], -1)
+    return window[0], window[1]
 
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packed: bool) -> None:

@@ -63,9 +63,11 @@ def launch(
     """The first launch also compiles `other`, which other lengths take, so that none waits."""
     unit = _stride_unit(call.q.shape[-1])
     (q, q_strides), (k, k_strides), (v, v_strides) = (_addressable(x, unit) for x in call[:3])
-    arguments = q, k, v, call.out, *segments, *q_strides, *k_strides, *v_strides, call.scale
-    offset_dtypes = [getattr(offsets, "dtype", None) for offsets in segments[:2]]
-    if (variant := (other, q.device, q.dtype, *offset_dtypes)) not in _compiled:
+    sinks = None if call.sinks is None else dense_rows(call.sinks)
+    softmax = call.scale, *(call.window or (None, None)), sinks
+    arguments = q, k, v, call.out, *segments, *q_strides, *k_strides, *v_strides, *softmax
+    dtypes = [getattr(x, "dtype", None) for x in (q, *segments[:2], sinks)]
+    if (variant := (kernel, other, q.device, *dtypes)) not in _compiled:
         other((0,), *arguments)
         _compiled.add(variant)
     kernel((programs,), *arguments)
@@ -85,8 +87,8 @@ def _kernel(heads: int, group: int, head_size: int, arch: int, tiles: tuning.Til
 def attend(call: EncoderCall) -> None:
     q, segments, gpu = call.q, segment_arguments(call), gpu_of(call.q.device)
     batch, queries, heads, head_size = (1, *q.shape)[-4:]
-    short = call.longest <= tuning.SHORT
-    tiles, other = (tuning.tiles(gpu, head_size, q.itemsize, x) for x in (short, not short))
+    choices = tuning.short_now_and_later(call.longest, call.window is not None)
+    tiles, other = (tuning.tiles(gpu, head_size, q.itemsize, short) for short in choices)
     shape = heads, heads // call.k.shape[-2], head_size, gpu.arch
     programs = batch * cdiv(queries, tiles.queries) * heads
     launch(_kernel(*shape, tiles), _kernel(*shape, other), programs, call, segments)

@@ -10,6 +10,7 @@ from shared_ops.encoder.call import EncoderCall, equal_runs, lengths_from_offset
 # Of scores, of queries, and of keys and values together, in one piece: 64 MB of each. Only one
 # head's keys and values of one segment are never divided.
 MAX_VALUES = 1 << 24
+_WINDOWED_ROWS = 256  # queries in one piece, which takes only the keys that they see
 
 
 def attend(call: EncoderCall) -> None:
@@ -40,18 +41,53 @@ def _attend_batch(
     values_a_head = max(values_a_row * queries, 2 * group * keys * head_size)
     most_heads = max(1, MAX_VALUES // values_a_head)
     most_segments, most_rows = max(1, most_heads // kv_heads), max(1, MAX_VALUES // values_a_row)
+    if call.window:
+        most_rows = min(most_rows, _WINDOWED_ROWS)
+    left, right = call.window or (keys, queries)
     for segments, kv in product(_slices(batch, most_segments), _slices(kv_heads, most_heads)):
-        k_piece, v_piece = _dense_float(k[segments, kv]), _dense_float(v[segments, kv])
-        largest_key = k_piece.abs().amax((2, 3), keepdim=True).repeat_interleave(group, 1)
+        own_heads = slice(kv.start * group, kv.stop * group)
+        k_float, v_float = _dense_float(k[segments, kv]), _dense_float(v[segments, kv])
+        sinks = None if call.sinks is None else call.sinks[own_heads]
         for rows in _slices(queries, most_rows):
-            piece = segments, slice(kv.start * group, kv.stop * group), rows
-            q_piece = _dense_float(q[piece])
-            result = scaled_dot_product_attention(
-                q_piece, k_piece, v_piece, scale=call.scale, enable_gqa=group > 1
+            position = rows.start + keys - queries  # of the first query, among the keys
+            seen = slice(max(position - left, 0), max(rows.stop + keys - queries + right, 0))
+            piece = (
+                _dense_float(q[segments, own_heads, rows]),
+                k_float[:, :, seen],
+                v_float[:, :, seen],
             )
-            # PyTorch gives zeros where every logit overflowed to −inf. This makes them NaN.
-            bound = q_piece.abs().sum(-1, keepdim=True) * largest_key * max(call.scale, 1)
-            out[piece] = result.add_(bound * 0)
+            out[segments, own_heads, rows] = _attend_piece(
+                call, *piece, position - seen.start, sinks
+            )
+
+
+def _attend_piece(
+    call: EncoderCall,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    position: int,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """All three are `[batch, heads, length, d]`. The first query stands at key `position`."""
+    group, keys = q.shape[1] // k.shape[1], k.shape[2]
+    if not keys:
+        return torch.zeros_like(q)
+    # Logits that all overflow to −inf would give zeros, which pass for an answer. This gives NaN.
+    largest_key = k.abs().amax((2, 3), keepdim=True).repeat_interleave(group, 1)
+    zero_or_nan = q.abs().sum(-1, keepdim=True) * largest_key * max(call.scale, 1) * 0
+    if call.window is None and sinks is None:
+        result = scaled_dot_product_attention(q, k, v, scale=call.scale, enable_gqa=group > 1)
+        return result.add_(zero_or_nan)
+
+    logits = (q @ k.repeat_interleave(group, 1).mT).mul_(call.scale)
+    visible = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device)
+    if call.window:
+        visible = visible.triu(position - call.window[0]).tril(position + call.window[1])
+    sink = logits.new_tensor(-torch.inf) if sinks is None else sinks[:, None, None]
+    logits = torch.cat([logits.masked_fill_(~visible, -torch.inf), sink.expand(*q.shape[:3], 1)], 3)
+    result = logits.softmax(3)[..., :keys] @ v.repeat_interleave(group, 1)
+    return torch.where(visible.any(1, keepdim=True), result.add_(zero_or_nan), 0)
 
 
 def _dense_float(x: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from shared_ops.runtime.arithmetic import next_power_of_2
 from shared_ops.runtime.devices import Gpu
 
 _MIN_WIDTH = 16
-SHORT = 128  # the most keys in a segment that is bound by memory, not by arithmetic
+_SHORT = 128  # the most keys in a segment that is bound by memory, not by arithmetic
 
 
 def _width_for(columns: int) -> int:
@@ -24,6 +24,14 @@ def split_head(head_size: int, arch: int = 90) -> tuple[int, int]:
     if rest >= whole // 2 or arch // 10 == 10:
         return whole, 0
     return whole // 2, rest
+
+
+def short_now_and_later(longest: int, windowed: bool) -> tuple[bool, bool]:
+    """Whether a call takes the tiles for short segments, and whether one of another length does.
+
+    A window always does: a tile of fewer queries loads fewer keys that most of them cannot see.
+    """
+    return windowed or longest <= _SHORT, windowed or longest > _SHORT
 
 
 class Tiles(NamedTuple):

@@ -6,17 +6,22 @@ large image among many small windows wastes nothing, and no length has to reach 
 
 Tiles are powers of two wide, so a head of D columns is held as two, MAIN and REST wide: 64 + 16
 for 72 or 80, where one would be 128.
+
+With a window, a tile of queries loads only the keys that some of them see, and masks the rest.
 """
 
 import triton
 import triton.language as tl
 
 from shared_ops.encoder.kernels.common import (
+    LOWEST_PEAK,
     UNSPECIALIZED,
     clamped_offset,
     either_malformed,
     fill_with_nan,
     softmax_inverse,
+    window_keys,
+    within_window,
 )
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 
@@ -72,12 +77,17 @@ def _logits(q, k, REST: tl.constexpr):
 @triton.jit
 def _attend_tile(
     q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, queries, keys, scale,
-    D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    left, right, sink_ptr, D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Up to BLOCK_Q queries over all of their segment's keys, in heads of MAIN + REST columns."""
+    """Up to BLOCK_Q queries over their segment's keys. `queries` counts to the segment's end."""
     dtype: tl.constexpr = q_ptr.dtype.element_ty
     q = _load_heads(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
+    row, column = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_K)[None, :]
+    if left is not None:
+        skipped, keys, origin = window_keys(queries, keys, left, right, BLOCK_Q)
+        k_ptr += skipped.to(tl.int64) * k_stride
+        v_ptr += skipped.to(tl.int64) * v_stride
 
     # The ragged tile of keys goes first. That leaves the loop without masks, and is all that a
     # short segment needs.
@@ -85,8 +95,12 @@ def _attend_tile(
     k = _load_heads(k_ptr, k_stride, ragged, BLOCK_K, MAIN, REST, D)
     v = _load_heads(v_ptr, v_stride, ragged, BLOCK_K, MAIN, REST, D)
     logits = _logits(q, k, REST)
-    logits = tl.where(tl.arange(0, BLOCK_K)[None, :] < ragged, logits, -float("inf"))
-    peak = tl.where(keys > 0, tl.max(logits, 1) * scale, 0.0)  # [BLOCK_Q], in base 2
+    logits = tl.where(column < ragged, logits, -float("inf"))
+    if left is None:
+        peak = tl.where(keys > 0, tl.max(logits, 1) * scale, 0.0)  # [BLOCK_Q], in base 2
+    else:
+        logits = within_window(logits, row[:, None], column, origin, left + right)
+        peak = tl.maximum(tl.max(logits, 1) * scale, LOWEST_PEAK)
     weights = tl.exp2(logits * scale - peak[:, None])
     total = tl.sum(weights, 1)
     weights = round_to(weights, dtype)
@@ -101,6 +115,8 @@ def _attend_tile(
         k_tile = _load_heads(k_ptr + key_row * k_stride, k_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
         v_tile = _load_heads(v_ptr + key_row * v_stride, v_stride, BLOCK_K, BLOCK_K, MAIN, REST, D)
         logits = _logits(q, k_tile, REST)
+        if left is not None:
+            logits = within_window(logits, row[:, None], column, origin - first, left + right)
         new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
         decay = tl.exp2(peak - new_peak)
         peak = new_peak
@@ -114,7 +130,10 @@ def _attend_tile(
         if REST:
             sum_rest = dot(weights, v_tile[1], sum_rest)
 
-    inverse = softmax_inverse(total, keys > 0)[:, None]
+    has_keys = keys > 0
+    if left is not None:
+        has_keys &= origin + row + left + right >= 0
+    inverse = softmax_inverse(total, peak, has_keys, sink_ptr)[:, None]
     _store(out_ptr, out_stride, 0, queries, sum_main * inverse, 0, D)
     if REST:
         _store(out_ptr, out_stride, 0, queries, sum_rest * inverse, MAIN, D)
@@ -126,17 +145,22 @@ def encoder_attend(
     q_batch_stride: tl.int64, q_row_stride, q_head_stride: tl.int64,
     k_batch_stride: tl.int64, k_row_stride, k_head_stride: tl.int64,
     v_batch_stride: tl.int64, v_row_stride, v_head_stride: tl.int64,
-    scale, HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
+    scale, left, right, sinks_ptr, HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
     D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Strides count UNIT elements. Without offsets, each batch entry is one segment."""
+    """Strides count UNIT elements. Without offsets, each batch entry is one segment.
+
+    `left` and `right` are None without a window, as `sinks_ptr` is without sinks.
+    """
     head, tile = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
     scale *= LOG2_E
     q_ptr += head * q_head_stride * UNIT
     k_ptr += head // GROUP * k_head_stride * UNIT
     v_ptr += head // GROUP * v_head_stride * UNIT
     out_ptr += head * D
+    if sinks_ptr is not None:
+        sinks_ptr += head
     q_stride, k_stride, v_stride = q_row_stride * UNIT, k_row_stride * UNIT, v_row_stride * UNIT
     out_stride: tl.constexpr = HEADS * D
 
@@ -149,7 +173,7 @@ def encoder_attend(
             v_ptr + entry * v_batch_stride * UNIT,
             out_ptr + (entry * queries + row) * out_stride,
             q_stride, k_stride, v_stride, out_stride, queries - row, keys, scale,
-            D, MAIN, REST, BLOCK_Q, BLOCK_K,
+            left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K,
         )  # fmt: skip
     else:
         own_start = tile * BLOCK_Q
@@ -169,7 +193,7 @@ def encoder_attend(
                     v_ptr + key_start.to(tl.int64) * v_stride,
                     out_ptr + row.to(tl.int64) * out_stride,
                     q_stride, k_stride, v_stride, out_stride, end - row, key_count, scale,
-                    D, MAIN, REST, BLOCK_Q, BLOCK_K,
+                    left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K,
                 )  # fmt: skip
             segment += 1
             start = end

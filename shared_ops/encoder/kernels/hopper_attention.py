@@ -5,7 +5,8 @@ streams every n-th job's queries, keys and values through three pipelines. Up to
 warpgroups take 64 of the job's queries each and share its keys and values, so that one's softmax
 runs beside another's matrix products. No length has to reach the host.
 
-As in the portable kernel, a head of D columns is held as two tiles, MAIN and REST wide.
+As in the portable kernel, a head of D columns is held as two tiles, MAIN and REST wide. With a
+window, a job has only the keys that some of its queries see.
 """
 
 from triton.experimental import gluon
@@ -13,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from shared_ops.encoder.kernels.common import UNSPECIALIZED, either_malformed, fill_with_nan
 from shared_ops.encoder.kernels.hopper_consumer import QUERIES, consume
-from shared_ops.encoder.kernels.hopper_producer import FIELDS, Rings, Source, produce
+from shared_ops.encoder.kernels.hopper_producer import Rings, Source, produce
 from shared_ops.encoder.kernels.hopper_ring import THREADS, new_ring
 from shared_ops.runtime.gluon_compat import barrier
 from shared_ops.runtime.gluon_helpers import before_specializing
@@ -29,11 +30,12 @@ def hopper_encoder_attend(
     q_batch_stride: gl.int64, q_row_stride, q_head_stride: gl.int64,
     k_batch_stride: gl.int64, k_row_stride, k_head_stride: gl.int64,
     v_batch_stride: gl.int64, v_row_stride, v_head_stride: gl.int64,
-    scale, HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, MAIN: gl.constexpr,
+    scale, left, right, sinks_ptr,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, MAIN: gl.constexpr,
     REST: gl.constexpr, CONSUMERS: gl.constexpr, BLOCK_K: gl.constexpr, STAGES: gl.constexpr,
     REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """Without offsets, each batch entry is one segment."""
+    """Its arguments are those of the portable `encoder_attend`, with strides in 16 bytes."""
     if q_offsets_ptr is not None:
         lanes = gl.arange(0, 512, _FLAT)
         if either_malformed(q_offsets_ptr, k_offsets_ptr, segments, queries, keys, lanes):
@@ -42,6 +44,7 @@ def hopper_encoder_attend(
         barrier()  # the rings may reuse the shared memory that the warps summed through
     dtype: gl.constexpr = q_ptr.dtype.element_ty
     Q_STAGES: gl.constexpr = STAGES if CONSUMERS == 1 else 2 * CONSUMERS
+    FIELDS: gl.constexpr = 3 if left is None else 4
     rings = Rings(
         new_ring(dtype, Q_STAGES, QUERIES, MAIN, REST, THREADS + 1, 1),  # the header arrives too
         new_ring(dtype, STAGES, BLOCK_K, MAIN, REST, THREADS, CONSUMERS),
@@ -57,11 +60,11 @@ def hopper_encoder_attend(
         [
             (produce, (
                 rings, q, k, v, q_offsets_ptr, k_offsets_ptr, segments, queries, keys,
-                HEADS, GROUP, D, CONSUMERS,
+                left, right, HEADS, GROUP, D, CONSUMERS,
             )),
-            (consume, (rings, out_ptr, scale, 0, HEADS, D, CONSUMERS)),
-            (consume, (rings, out_ptr, scale, 1, HEADS, D, CONSUMERS)),
-            (consume, (rings, out_ptr, scale, 2, HEADS, D, CONSUMERS)),
+            (consume, (rings, out_ptr, scale, left, right, sinks_ptr, 0, HEADS, D, CONSUMERS)),
+            (consume, (rings, out_ptr, scale, left, right, sinks_ptr, 1, HEADS, D, CONSUMERS)),
+            (consume, (rings, out_ptr, scale, left, right, sinks_ptr, 2, HEADS, D, CONSUMERS)),
         ][: CONSUMERS + 1],
         [4, 4, 4][:CONSUMERS],
         [REGISTERS, REGISTERS, REGISTERS][:CONSUMERS],

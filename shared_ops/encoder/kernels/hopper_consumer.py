@@ -12,10 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from shared_ops.encoder.kernels.common import softmax_inverse
+from shared_ops.encoder.kernels.common import LOWEST_PEAK, softmax_inverse, within_window
 from shared_ops.encoder.kernels.hopper_producer import (
     KEYS,
     NO_MORE_JOBS,
+    ORIGIN,
     OUT_ROW,
     ROWS,
     key_tiles,
@@ -94,8 +95,8 @@ def _store(ptr, stride, rows, tile, FIRST: gl.constexpr, D: gl.constexpr):
 
 @gluon.jit
 def _attend(
-    rings, q_stage, first_step, end_step, keys, scale,
-    SPLIT: gl.constexpr, INDEX: gl.constexpr, CONSUMERS: gl.constexpr,
+    rings, q_stage, first_step, end_step, keys, scale, left, right, sinks_ptr,
+    HEADS: gl.constexpr, SPLIT: gl.constexpr, INDEX: gl.constexpr, CONSUMERS: gl.constexpr,
 ):  # fmt: skip
     """One job's result, as its main and remaining columns."""
     dtype: gl.constexpr = rings.q.main.dtype
@@ -110,7 +111,13 @@ def _attend(
     # column < ragged, with the thread's own offset on the right: the left is then constant, where
     # otherwise 32 registers would hold it.
     logits = gl.where((column & ~6) < ragged - (column & 6), logits, -float("inf"))
-    peak = gl.where(keys > 0, gl.max(logits, 1) * scale, 0.0)  # [QUERIES], in base 2
+    if left is None:
+        peak = gl.where(keys > 0, gl.max(logits, 1) * scale, 0.0)  # [QUERIES], in base 2
+    else:
+        row = gl.arange(0, QUERIES, gl.SliceLayout(1, _product_layout(BLOCK_K)))
+        origin = read_header(rings, q_stage, ORIGIN).to(gl.int32)
+        logits = within_window(logits, row[:, None], column, origin, left + right)
+        peak = gl.maximum(gl.max(logits, 1) * scale, LOWEST_PEAK)
     exponentials = gl.exp2(logits * scale - peak[:, None])
     total = gl.sum(exponentials, 1)
     main, rest = _zeros(rings.v.main.shape[2]), _zeros(rings.v.rest.shape[2])
@@ -129,6 +136,9 @@ def _attend(
         release(rings.k.pipeline, k_stage)
         release(rings.v.pipeline, v_stage, False)
 
+        if left is not None:
+            first = keys - (end_step - step) * BLOCK_K
+            logits = within_window(logits, row[:, None], column, origin - first, left + right)
         new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
         decay = gl.exp2(peak - new_peak)
         peak = new_peak
@@ -143,13 +153,18 @@ def _attend(
     fence_async_shared()
     main, rest = _add_values(main, rest, weights, rings.v, v_stage, SPLIT)
     release(rings.v.pipeline, v_stage)
-    inverse = softmax_inverse(total, keys > 0)
+    has_keys = keys > 0
+    if left is not None:
+        has_keys &= origin + row + left + right >= 0
+    if sinks_ptr is not None:
+        sinks_ptr += read_header(rings, q_stage, OUT_ROW) % HEADS
+    inverse = softmax_inverse(total, peak, has_keys, sinks_ptr)
     return _scaled(main, inverse), _scaled(rest, inverse)
 
 
 @gluon.jit
 def consume(
-    rings, out_ptr, scale,
+    rings, out_ptr, scale, left, right, sinks_ptr,
     INDEX: gl.constexpr, HEADS: gl.constexpr, D: gl.constexpr, CONSUMERS: gl.constexpr,
 ):  # fmt: skip
     MAIN: gl.constexpr = rings.q.main.shape[2]
@@ -164,8 +179,9 @@ def consume(
         rows = read_header(rings, q_stage, ROWS).to(gl.int32)
         if rows > 0:
             main, rest = _attend(
-                rings, q_stage, kv_step, end_step, keys, scale, SPLIT, INDEX, CONSUMERS
-            )
+                rings, q_stage, kv_step, end_step, keys, scale, left, right, sinks_ptr,
+                HEADS, SPLIT, INDEX, CONSUMERS,
+            )  # fmt: skip
             job_ptr = out_ptr + read_header(rings, q_stage, OUT_ROW) * D
             _store(job_ptr, HEADS * D, rows, main, 0, D)
             if SPLIT:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from shared_ops.encoder.kernels.common import clamped_offset
+from shared_ops.encoder.kernels.common import clamped_offset, window_keys
 from shared_ops.encoder.kernels.hopper_ring import fill
 from shared_ops.runtime.pipeline import acquire, commit_stores
 
-# A header's fields: the first row of `out` as [tokens · heads, D], and the queries and keys left.
-OUT_ROW, ROWS, KEYS, FIELDS = (gl.constexpr(field) for field in range(4))
+# A header's fields: the first row of `out` as [tokens · heads, D], the queries left in the
+# segment, the job's keys and, only with a window, the origin of `window_keys`.
+OUT_ROW, ROWS, KEYS, ORIGIN = (gl.constexpr(field) for field in range(4))
 NO_MORE_JOBS = gl.constexpr(-1)  # in place of KEYS
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -34,6 +35,7 @@ class Rings(NamedTuple):
 
 @gluon.jit
 def read_header(rings, stage, FIELD: gl.constexpr):
+    FIELDS: gl.constexpr = rings.headers.shape[0] // rings.q.main.shape[0]
     return gl.sum(rings.headers.index(FIELDS * stage + FIELD).load(_SCALAR), 0)
 
 
@@ -51,6 +53,7 @@ def _start(source, entry, row, head):
 
 @gluon.jit
 def _post_queries(rings, step, q, start, header, D: gl.constexpr):
+    FIELDS: gl.constexpr = rings.headers.shape[0] // rings.q.main.shape[0]
     stage = acquire(rings.q.pipeline, step)
     for field in gl.static_range(FIELDS):
         value = gl.zeros([1], gl.int64, _SCALAR) + header[field]
@@ -61,7 +64,7 @@ def _post_queries(rings, step, q, start, header, D: gl.constexpr):
 
 @gluon.jit
 def produce(
-    rings, q, k, v, q_offsets_ptr, k_offsets_ptr, segments, queries, keys,
+    rings, q, k, v, q_offsets_ptr, k_offsets_ptr, segments, queries, keys, left, right,
     HEADS: gl.constexpr, GROUP: gl.constexpr, D: gl.constexpr, CONSUMERS: gl.constexpr,
 ):  # fmt: skip
     QUERIES: gl.constexpr = rings.q.main.shape[1]
@@ -84,15 +87,20 @@ def produce(
         job_count = gl.cdiv(end - start, BLOCK_Q) * HEADS
         while job < job_count:
             head, row = job % HEADS, start + job // HEADS * BLOCK_Q
+            first_key, job_keys, origin = key_start, key_count, 0
+            if left is not None:
+                skipped, job_keys, origin = window_keys(end - row, key_count, left, right, BLOCK_Q)
+                first_key += skipped
             for first in range(row, row + BLOCK_Q, QUERIES):
-                header = ((entry * queries + first) * HEADS + head, end - first, key_count)
+                out_row = (entry * queries + first) * HEADS + head
+                header = (out_row, end - first, job_keys, origin + first - row)
                 _post_queries(rings, q_step, q, _start(q, entry, first, head), header, D)
                 q_step += 1
             # The ragged tile goes first, so that the consumers' loop needs no mask.
-            tiles = key_tiles(rings, key_count)
-            rows = key_count - (tiles - 1) * BLOCK_K
-            k_start = _start(k, entry, key_start, head // GROUP)
-            v_start = _start(v, entry, key_start, head // GROUP)
+            tiles = key_tiles(rings, job_keys)
+            rows = job_keys - (tiles - 1) * BLOCK_K
+            k_start = _start(k, entry, first_key, head // GROUP)
+            v_start = _start(v, entry, first_key, head // GROUP)
             for _ in range(tiles):
                 stage = acquire(rings.k.pipeline, kv_step)
                 fill(rings.k, stage, k.ptr, k_start, k.row_stride, rows, D)
@@ -106,4 +114,4 @@ def produce(
         job -= job_count
 
     for last in range(q_step, q_step + CONSUMERS):
-        _post_queries(rings, last, q, 0, (0, 0, NO_MORE_JOBS), D)
+        _post_queries(rings, last, q, 0, (0, 0, NO_MORE_JOBS, 0), D)

@@ -15,20 +15,25 @@ def random_qkv(tokens, heads, d, device="cpu", dtype=torch.float16, *, kv_heads=
     return [torch.randn(shape, device=device).to(dtype) for shape in shapes]
 
 
-def assert_attends(out, q, k, v, lengths, key_lengths=None, scale=None, computed_in=None):
+def assert_attends(
+    out, q, k, v, lengths, key_lengths=None, scale=None, computed_in=None, **softmax
+):
+    """`softmax` may hold a window and sinks."""
     assert (out.shape, out.dtype) == (q.shape, q.dtype)
     assert out.is_contiguous()
     out, q, k, v = (x.flatten(0, -3) for x in (out, q, k, v))
-    expected = exact_attention(q, k, v, lengths, key_lengths, scale)
+    expected = exact_attention(q, k, v, lengths, key_lengths, scale, **softmax)
     tolerance = max(TOLERANCE[q.dtype], TOLERANCE[computed_in or q.dtype])
     assert relative_error(out, expected) < tolerance
     torch.testing.assert_close(out.double(), expected, rtol=5 * tolerance, atol=5 * tolerance)
     assert not out[sum(lengths) :].any()
 
 
-def check_packed(backend, qkv, lengths, key_lengths=None, scale=None, **options):
+def check_packed(backend, qkv, lengths, key_lengths=None, scale=None, max_seqlen=None, **softmax):
     cu_seqlens_k = key_lengths and offsets(key_lengths, backend.device)
     cu_seqlens = offsets(lengths, backend.device)
-    out = backend.attend(*qkv, cu_seqlens, cu_seqlens_k=cu_seqlens_k, scale=scale, **options)
-    backend.check(out, *qkv, lengths, key_lengths, scale)
+    out = backend.attend(
+        *qkv, cu_seqlens, cu_seqlens_k=cu_seqlens_k, scale=scale, max_seqlen=max_seqlen, **softmax
+    )
+    backend.check(out, *qkv, lengths, key_lengths, scale, **softmax)
     return out

@@ -34,6 +34,11 @@ def rows(*shape, **options):
         ({"max_seqlen": 8.0}, TypeError, "max_seqlen must be an int"),
         ({"scale": "1"}, TypeError, "scale must be a number"),
         ({"scale": float("nan")}, ValueError, "scale must be positive and finite"),
+        ({"window": 4}, TypeError, r"window must be a pair \(left, right\)"),
+        ({"window": (4, 4.0)}, TypeError, "window's right side must be an int"),
+        ({"window": (-2, 4)}, ValueError, "window's left side must be at least -1"),
+        ({"sinks": rows(2)}, ValueError, r"sinks must have shape \[4\]"),
+        ({"sinks": rows(4, dtype=torch.bfloat16)}, TypeError, "sinks must be torch.float32"),
         ({"backend": "flash"}, ValueError, "backend must be one of"),
     ],
 )

@@ -59,6 +59,8 @@ def launch_every_tuning():
     ]:
         qkv = random_qkv(length, 1, d, dtype=dtype)
         encoder_attention(*qkv, offsets([length]), backend="triton")
+    qkv = random_qkv(1, 1, 64, dtype=torch.bfloat16)
+    encoder_attention(*qkv, offsets([1]), window=(64, 64), sinks=torch.zeros(1), backend="triton")
 
 
 @pytest.mark.slow
@@ -71,7 +73,8 @@ def launch_every_hopper_tuning():
     for d in (72, 128):
         qkv = random_qkv(1, 1, d, dtype=torch.bfloat16)
         encoder_attention(*qkv, offsets([1]), backend="hopper")
-    encoder_attention(*(x[None] for x in random_qkv(1500, 1, 64)), backend="hopper")
+    batch = [x[None] for x in random_qkv(1500, 1, 64)]
+    encoder_attention(*batch, window=(64, 64), sinks=torch.zeros(1), backend="hopper")
 
 
 @pytest.mark.slow
@@ -95,8 +98,9 @@ def assert_one_swizzle_an_address(kernel):
 def launch_unpipelined_split_heads():
     for d in (80, 73, 159):
         encoder_attention(*random_qkv(1, 1, d), offsets([1]), backend="triton")
+    encoder_attention(*random_qkv(1, 1, 80), offsets([1]), window=(9, 9), backend="triton")
     compiled = encoder_attend.device_caches[0][0]
-    assert len(compiled) == 5  # for short and long segments; the widest head has one tuning
+    assert len(compiled) == 6  # for short and long segments, except the widest head and the window
     for kernel in compiled.values():
         assert_one_swizzle_an_address(kernel)
 
@@ -113,6 +117,7 @@ def launch_growing_batches(backend):
         for qkv in (fused, [x.contiguous() for x in fused]):
             encoder_attention(*qkv, offsets([tokens]), backend=backend)
             encoder_attention(*(x[None] for x in qkv), backend=backend)
+            encoder_attention(*qkv, offsets([tokens]), window=(16, -1), backend=backend)
 
     launch(2)
     with nothing_compiles():
@@ -126,7 +131,7 @@ def test_the_first_call_compiles_for_every_later_length(backend):
     """vllm-ascend#14324"""
     launches = compile_launches(launch_growing_batches, 90, backend)
     binaries = {launch.binary for launch in launches if launch.kernel.endswith("encoder_attend")}
-    assert len(binaries) == 4  # packed and batched, for short and long segments
+    assert len(binaries) == 5  # packed and batched, for short and long segments; and windowed
 
 
 @pytest.mark.gpu
@@ -137,6 +142,23 @@ def test_the_first_call_compiles_for_every_later_length(backend):
 def test_tower_sized_batches(attend, device, lengths, d):
     qkv = torch.randn(sum(lengths) + 300, 3, 16, d, device=device).bfloat16().unbind(1)
     assert_attends(attend(*qkv, offsets(lengths, device), max_seqlen=max(lengths)), *qkv, lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("d", "window"), [(64, (64, 64)), (80, (-1, 0)), (128, (300, 17)), (80, None)]
+)
+def test_a_tower_with_sinks_replays_in_a_graph(attend, device, d, window):
+    lengths, softmax = (
+        [196, 4096, 1, 0, 2500],
+        {"window": window, "sinks": torch.randn(16, device=device)},
+    )
+    qkv = random_qkv(sum(lengths) + 300, 16, d, device, torch.bfloat16, kv_heads=4)
+    cu_seqlens = offsets(lengths, device)
+    graph, out = capture_graph(lambda: attend(*qkv, cu_seqlens, **softmax))
+    softmax["sinks"] += 4
+    graph.replay()
+    assert_attends(out, *qkv, lengths, **softmax)
 
 
 @pytest.mark.gpu
@@ -169,6 +191,8 @@ def test_traces_as_one_graph(device):
         qkv = random_qkv(sum(lengths), 2, 72, device)
         out = compiled(*qkv, offsets(lengths, device), scale=0.2, max_seqlen=max(lengths))
         assert_attends(out, *qkv, lengths, scale=0.2)
+    softmax = {"window": (2, 3), "sinks": torch.randn(2, device=device)}
+    assert_attends(compiled(*qkv, offsets(lengths, device), **softmax), *qkv, lengths, **softmax)
 
 
 @pytest.mark.gpu
