@@ -49,6 +49,8 @@ class _Fields(BaseModel):
     hidden_size: int | None = _count(8, 2**20)
     num_hidden_layers: int | None = _count(1, _MAX_LAYERS)
     num_labels: int | None = _count(0, 100_000)
+    index_topk_freq: int | None = _count(0, _MAX_LAYERS)
+    index_skip_topk_offset: int | None = _count(0, _MAX_LAYERS)
     layer_types: list[str] | None = _per_layer()
     layers_block_type: list[str] | None = _per_layer()
     full_attn_idxs: list[int] | None = _per_layer()
@@ -59,6 +61,7 @@ class _Fields(BaseModel):
 
 class ConfigFile(NamedTuple):
     path: Path
+    source: str | None  # what a server takes for this model, which a loose file does not say
     fields: dict[str, Any]  # the language model's
     wrapper: dict[str, Any]  # those around a nested text_config, or `fields` again
 
@@ -66,11 +69,11 @@ class ConfigFile(NamedTuple):
 def read_config(model: str) -> ConfigFile:
     """`model` is a config.json, a folder that holds one, or a hub name."""
     path = _locate(model)
-    outer = _parse(path)
+    outer, source = _parse(path), _source(model, path)
     if not isinstance(inner := outer.pop("text_config", None), dict):
         fields = _validated(path, outer)
-        return ConfigFile(path, fields, fields)
-    return ConfigFile(path, _validated(path, inner), _validated(path, outer))
+        return ConfigFile(path, source, fields, fields)
+    return ConfigFile(path, source, _validated(path, inner), _validated(path, outer))
 
 
 def _locate(model: str) -> Path:
@@ -93,6 +96,15 @@ def _locate(model: str) -> Path:
         raise ValueError(
             f"{model} is no folder here, and the hub gave no config: {cause}"
         ) from error
+
+
+def _source(model: str, path: Path) -> str | None:
+    if Path(model).expanduser() not in (path, path.parent):
+        return model  # a hub name
+    if path.name != "config.json":
+        return None
+    folder = str(path.parent)
+    return f"./{folder}" if folder.startswith("-") else folder
 
 
 def _parse(path: Path) -> dict[str, Any]:

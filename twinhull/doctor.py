@@ -14,7 +14,7 @@ from shared_ops.runtime.host import setting_problems
 from twinhull.engines import engine_reports
 from twinhull.problems import problems_of
 from twinhull.self_check import run_checks
-from twinhull.tables import print_table
+from twinhull.tables import print_problems, print_table
 
 _PACKAGES = (
     *("twinhull", "torch", "triton", "transformers"),
@@ -61,8 +61,7 @@ def show(report: dict[str, Any]) -> None:
         _show_operators(report)
     if not any(check["checked"] or not check["passed"] for check in report["self_check"]):
         print("Nothing was checked: none of twinhull's kernels runs here with these settings.")
-    for problem in report["problems"]:
-        print("Problem: {problem}\n  Next step: {next_step}".format(**problem))
+    print_problems(report["problems"])
     if not report["problems"]:
         print("No problems found.")
 

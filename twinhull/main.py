@@ -40,9 +40,9 @@ _size = _within(_bytes, 10**6, "a size of 1MB or more, such as 80GiB or 1.5GB")
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="twinhull", description="Check an installation, or size a model.")
+    parser = _Parser(prog="twinhull", description="Check an installation, or fit a model to GPUs.")
     parser.add_argument("--version", action="version", version=f"twinhull {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,state}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,plan,state}")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{name}: {summary}.")
@@ -59,14 +59,25 @@ def _parser() -> _Parser:
             default="vllm",
             help="the engine that serves it (default: vllm)",
         )
+        add(
+            "--context",
+            type=_count,
+            metavar="N",
+            help="tokens a request (default: the model's limit)",
+        )
         return add
 
     command("doctor", "show what is installed and would run, and check it on this device")
 
+    add = sizing_command("plan", "list the layouts that fit some GPUs, with each one's command")
+    add("--gpu", metavar="NAME", help="such as A100-80GB, L40S or H200 (default: this machine's)")
+    add("--gpus", type=_count, metavar="N", help="how many (default: 1, or all of this machine's)")
+    add("--gpu-memory", type=_size, metavar="SIZE", help="one GPU's memory, for any other card")
+    add("--gpus-per-node", type=_count, metavar="N", help="(default: 8, or this machine's count)")
+
     add = sizing_command("state", "show one request's cache bytes, and how many requests fit")
     add("--tp", type=_count, default=1, metavar="N", help="tensor-parallel ranks (default: 1)")
     add("--pp", type=_count, default=1, metavar="N", help="pipeline stages (default: 1)")
-    add("--context", type=_count, metavar="N", help="tokens a request (default: the model's limit)")
     add(
         "--memory",
         type=_size,
@@ -103,8 +114,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = command.collect(args)
     except ValueError as error:
         parser.error(str(error))
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        command.show(report)
+    with suppress(BrokenPipeError):  # the reader, such as `head`, has seen enough
+        if args.json:
+            print(json.dumps(report, indent=2))
+        else:
+            command.show(report)
     return 1 if report.get("problems") else 0

@@ -2,18 +2,27 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError, create_model
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, logging
 
 from shared_ops import JetNemotronConfig
 from shared_ops.hybrid import HYBRID_FAMILIES
+from shared_ops.models.families import FAMILIES, Family, family_of
+from shared_ops.runtime.checks import check_choice
 from twinhull.config_file import ConfigFile
 
 # Read by no sizing, and able to make transformers look for other packages or files.
 _IGNORED = ("auto_map", "transformers_version", "torch_dtype")
+_MODEL_TYPES = tuple(dict.fromkeys([*(family.model_type for family in FAMILIES), *HYBRID_FAMILIES]))
+# By the start of the architecture or of the model type. They are easily taken for served models.
+_NOT_SERVED = {
+    ("DeepseekV4", "deepseek_v4"): "DeepSeek V4",
+    ("Glm5Next", "glm5_next"): "GLM-5.3",
+}
 _PAST_THE_LIMIT = {
     "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
@@ -21,12 +30,17 @@ _PAST_THE_LIMIT = {
 
 
 def build_config(file: ConfigFile) -> SimpleNamespace:
-    """The language model's config as `text_config`, beside what its wrapper says of dtypes."""
+    """The language model's config as `text_config`, beside what its wrapper says of dtypes.
+
+    `family` is its entry in twinhull's table, or None for a model that only the engines serve.
+    """
+    logging.set_verbosity_error()  # its advice on a config is for the model's authors
+    family = _served_family(file)
     parts = (file.fields, file.wrapper)
     stated = (part.get(name) for part in parts for name in ("dtype", "torch_dtype"))
     dtype = next((name for name in stated if name), None)
     fields = file.fields | {
-        "model_type": _family(file),
+        "model_type": family.model_type if family else _model_type(file),
         "dtype": dtype if dtype in ("bfloat16", "float16") else None,
     }
     try:
@@ -39,10 +53,21 @@ def build_config(file: ConfigFile) -> SimpleNamespace:
         raise ValueError(f"{file.path}: {error}") from error
     return SimpleNamespace(
         text_config=config,
+        family=family,
         dtype=None,
         mamba_ssm_dtype=file.wrapper.get("mamba_ssm_dtype"),
         quantization_config=file.wrapper.get("quantization_config"),
     )
+
+
+def settle(model: SimpleNamespace, path: Path) -> None:
+    """Completes the config of a served family as the plugins do, and refuses what they would."""
+    try:
+        faults = model.family.settle(model.text_config)
+    except (AttributeError, KeyError, TypeError) as error:  # a field that no config class checks
+        raise ValueError(f"{path} has a field of the wrong type: {error}") from error
+    if faults:
+        raise ValueError(f"{path}: twinhull does not serve {'; '.join(faults)}")
 
 
 def context_limit(config: Any) -> int:
@@ -70,15 +95,24 @@ def check_context(config: Any, context: int, engine: str) -> None:
         )
 
 
-def _family(file: ConfigFile) -> Any:
+def _served_family(file: ConfigFile) -> Family | None:
+    fields = file.wrapper | file.fields
+    names = [*(fields.get("architectures") or ()), fields.get("model_type") or ""]
+    for prefixes, name in _NOT_SERVED.items():
+        if any(found.startswith(prefixes) for found in names):
+            raise ValueError(f"{file.path}: twinhull does not serve or size {name}")
+    by_type = (family for family in FAMILIES if family.model_type == _model_type(file))
+    return family_of(SimpleNamespace(**fields)) or next(by_type, None)
+
+
+def _model_type(file: ConfigFile) -> Any:
     family = file.fields.get("model_type") or file.wrapper.get("model_type")
     return f"{family}_text" if f"{family}_text" in HYBRID_FAMILIES else family
 
 
 def _build(fields: dict[str, Any]) -> Any:
     family = fields["model_type"]
-    if family not in HYBRID_FAMILIES:
-        raise ValueError(f"model_type must be one of {', '.join(HYBRID_FAMILIES)}; got {family!r}")
+    check_choice("model_type", family, _MODEL_TYPES)
     if family == JetNemotronConfig.model_type:
         config_class = JetNemotronConfig
     elif family in CONFIG_MAPPING:

@@ -5,39 +5,36 @@ from typing import Any
 
 import torch
 
-from shared_ops.hybrid import RequestMemory, request_memory
-from twinhull.model_config import build_config, check_context, context_limit
+from shared_ops.hybrid import RequestMemory
+from shared_ops.hybrid.engine_dtypes import served_dtype
+from twinhull.caches import is_sparse, stage_caches
+from twinhull.model_config import build_config, check_context, context_limit, settle
 from twinhull.tables import print_table, readable_bytes
 
 
 def collect(args: Namespace) -> dict[str, Any]:
-    config = build_config(args.file)
-    context = args.context or context_limit(config.text_config)
-    check_context(config.text_config, context, args.engine)
-    options = {
-        "tp_size": args.tp,
-        "pp_size": args.pp,
-        "dtype": args.dtype and getattr(torch, args.dtype),
-        "kv_cache_dtype": args.kv_cache_dtype,
-        "engine": args.engine,
-    }
+    model = build_config(args.file)
+    config = model.text_config
+    if is_sparse(model):
+        settle(model, args.file.path)
+    context = args.context or context_limit(config)
+    check_context(config, context, args.engine)
+    dtype = getattr(torch, args.dtype) if args.dtype else served_dtype(model, args.engine)
     try:
-        stages = [request_memory(config, context, pp_rank=i, **options) for i in range(args.pp)]
+        stages = stage_caches(
+            model, context, args.engine, args.tp, args.pp, dtype, args.kv_cache_dtype
+        )
     except TypeError as error:  # a field of the config
         raise ValueError(f"{args.model}: {error}") from error
     if not (fullest := max(stage.total_bytes for stage in stages)):
         raise ValueError(f"{args.model} has no layer that keeps a cache")
     return {
-        "model_type": config.text_config.model_type,
+        "model_type": config.model_type,
         "engine": args.engine,
         "context": context,
         "tp": args.tp,
         "pp": args.pp,
-        "dtypes": {
-            "conv": _name(stages[0].state_dtype.conv),
-            "temporal": _name(stages[0].state_dtype.temporal),
-            "kv": _name(stages[0].kv_dtype),
-        },
+        "dtypes": _dtypes(stages[0]),
         "stages": [_describe(stage) for stage in stages],
         "memory_bytes": args.memory,
         "requests_that_fit": args.memory and args.memory // fullest,
@@ -62,9 +59,10 @@ def show(report: dict[str, Any]) -> None:
             for stage in report["stages"]
         ],
     )
-    print(
-        "Convolution state {conv}, temporal state {temporal}, KV {kv}.".format(**report["dtypes"])
-    )
+    if "conv" in (dtypes := report["dtypes"]):
+        print("Convolution state {conv}, temporal state {temporal}, KV {kv}.".format(**dtypes))
+    else:
+        print("KV is latent rows in {kv}, and index keys in fp8.".format(**dtypes))
     if report["memory_bytes"] is None:
         print("To count the requests that fit, pass --memory: what is left after the weights.")
         return
@@ -72,8 +70,9 @@ def show(report: dict[str, Any]) -> None:
     print(f"Requests that fit in {memory} of cache a device: {report['requests_that_fit']:,}")
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _dtypes(stage: RequestMemory) -> dict[str, str]:
+    dtypes = (vars(stage.state_dtype) if stage.state_dtype else {}) | {"kv": stage.kv_dtype}
+    return {part: str(dtype).removeprefix("torch.") for part, dtype in dtypes.items()}
 
 
 def _describe(stage: RequestMemory) -> dict[str, int]:

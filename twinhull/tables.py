@@ -23,6 +23,11 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     console.print()
 
 
+def print_problems(problems: Iterable[dict[str, str]]) -> None:
+    for problem in problems:
+        print("Problem: {problem}\n  Next step: {next_step}".format(**problem))
+
+
 def readable_bytes(size: int) -> str:
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size >= 1024**power:

@@ -79,6 +79,5 @@ def _declares_fp8_cache(config: Any) -> bool:
             return True
         case other:
             raise ValueError(
-                f"quantization_config declares a cache of {other}, which twinhull cannot size: "
-                "name a kv_cache_dtype"
+                f"quantization_config declares a cache of {other}, which twinhull cannot size"
             )

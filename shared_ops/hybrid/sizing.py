@@ -27,7 +27,7 @@ class RequestMemory:
     kv_layers: int
     state_bytes: int
     kv_bytes: int
-    state_dtype: Mamba2StateDType
+    state_dtype: Mamba2StateDType | None  # None for a model with no recurrent layer
     kv_dtype: torch.dtype
 
     @property

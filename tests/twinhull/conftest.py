@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from huggingface_hub import constants
 
 from twinhull.main import main
 
@@ -28,3 +29,10 @@ class Command:
 @pytest.fixture
 def twinhull(capsys):
     return Command(capsys)
+
+
+@pytest.fixture(autouse=True)
+def hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"

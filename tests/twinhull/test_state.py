@@ -4,37 +4,23 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants
 from transformers import CONFIG_MAPPING
 
 from shared_ops.hybrid import HYBRID_FAMILIES, request_memory
 from testbed.cases.jet_nemotron import DATA, config_dict
+from tests.twinhull.configs import (
+    JET_2B,
+    RELEASED,
+    each_resave,
+    hub_snapshot,
+    save,
+    with_numbers_as,
+)
 
-JET_2B = DATA / "config-2B.json"
 STATE_BYTES = 28_753_920
 KV_BYTES_A_TOKEN = 2 * 2 * 128 * 2  # K and V, heads, head size, bytes
 QWEN3_NEXT = {"model_type": "qwen3_next"}
 NEMOTRON_H = {"model_type": "nemotron_h"}
-
-
-def save(folder, config):
-    (folder / "config.json").write_bytes(config if isinstance(config, bytes) else dumps(config))
-    return folder
-
-
-def dumps(config, encoding="utf-8"):
-    return json.dumps(config, indent=1).encode(encoding)
-
-
-def with_numbers_as(spell, config):
-    return json.loads(json.dumps(config), parse_int=spell, parse_float=lambda x: spell(float(x)))
-
-
-@pytest.fixture(autouse=True)
-def hub_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    return tmp_path / "hub"
 
 
 def test_the_2b_at_a_long_context(twinhull):
@@ -113,6 +99,24 @@ def test_qwen3_5_inside_its_wrapper(twinhull, tmp_path, family):
     assert report["stages"][0]["total_bytes"] == request_memory(config, 9).total_bytes
 
 
+@pytest.mark.parametrize(
+    ("release", "flags", "a_token"),
+    [
+        ("DeepSeek-V3.2", (), 61 * (1152 + 132)),
+        ("DeepSeek-V3.2", ("--tp=8", "--kv-cache-dtype=fp8_ds_mla"), 61 * (656 + 132)),
+        ("GLM-5.2-FP8", (), 78 * 1152 + 21 * 132),  # the other layers share a top-k
+        ("GLM-5.2-FP8", ("--engine=sglang", "--kv-cache-dtype=fp8_e4m3"), 78 * 656 + 21 * 132),
+        ("GLM-5.2-NVFP4", (), 78 * 656 + 21 * 132),  # its quantization_config asks for fp8
+        ("GLM-5.2-NVFP4", ("--kv-cache-dtype=bfloat16",), 78 * 1152 + 21 * 132),
+    ],
+)
+def test_sparse_models_keep_latent_rows_and_index_keys(twinhull, release, flags, a_token):
+    words = ("state", RELEASED / f"{release}.json", "--context", 1000, *flags)
+    [stage] = twinhull.json(*words)["stages"]
+    assert (stage["state_bytes"], stage["kv_bytes"]) == (0, 1000 * a_token)
+    assert "latent rows in" in twinhull.text(*words)
+
+
 def test_a_stage_is_charged_for_its_own_layers_and_the_fullest_decides(twinhull):
     report = twinhull.json(
         "state", JET_2B, "--tp", 2, "--pp", 2, "--context", 100, "--memory=80GiB"
@@ -148,17 +152,7 @@ def test_each_family_as_transformers_saves_it(twinhull, tmp_path, family, spell)
     assert (stage["state_bytes"], stage["kv_bytes"]) == (expected.state_bytes, expected.kv_bytes)
 
 
-@pytest.mark.parametrize(
-    "resave",
-    [
-        pytest.param(lambda c: dumps(c, "utf-8-sig").replace(b"\n", b"\r\n"), id="BOM and CRLF"),
-        pytest.param(lambda c: dumps(c, "utf-16"), id="UTF-16"),
-        pytest.param(lambda c: with_numbers_as(str, c), id="quoted numbers"),
-        pytest.param(lambda c: with_numbers_as(float, c), id="whole floats"),
-        pytest.param(lambda c: c | {"tie_word_embeddings": "True"}, id="quoted boolean"),
-        pytest.param(lambda c: {"model_type": "wrapper", "text_config": c}, id="nested"),
-    ],
-)
+@each_resave
 def test_configs_as_people_save_them(twinhull, tmp_path, resave):
     folder = save(tmp_path, resave(config_dict("4B")))
     assert twinhull.json("state", folder) == twinhull.json("state", DATA / "config-4B.json")
@@ -171,11 +165,7 @@ def test_a_wrappers_state_dtype_counts(twinhull, tmp_path):
 
 
 def test_a_hub_name_whose_remote_code_never_runs(twinhull, hub_cache):
-    repository, commit = hub_cache / "models--owner--model", "0" * 40
-    snapshot = repository / "snapshots" / commit
-    snapshot.mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+    snapshot = hub_snapshot(hub_cache, "owner/model")
     (snapshot / "configuration_jet_nemotron.py").write_text("raise SystemExit('remote code ran')")
     assert "configuration_jet_nemotron" in config_dict("2B")["auto_map"]["AutoConfig"]
     save(snapshot, config_dict("2B"))
@@ -192,7 +182,7 @@ def test_a_hub_name_whose_remote_code_never_runs(twinhull, hub_cache):
         (b"[]", "must hold a JSON object"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         pytest.param(b" " * 10_000_000 + b"{}", "over 10 MB", id="large"),
-        ({"model_type": "llama"}, "model_type must be one of jet_nemotron, "),
+        ({"model_type": "llama"}, "model_type must be one of deepseek_v32, "),
         ({"model_type": "qwen3_next", "num_hidden_layers": 10**12}, "num_hidden_layers"),
         ({"model_type": "qwen3_next", "hidden_size": "1,536"}, "hidden_size"),
         ({"model_type": "qwen3_next", "head_dim": 64.5}, "head_dim"),
@@ -215,7 +205,7 @@ def test_a_bad_config_is_one_line_that_names_the_cause(twinhull, tmp_path, confi
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ((), "{doctor,state}"),
+        ((), "{doctor,plan,state}"),
         (("state",), "MODEL"),
         (("state", DATA), "config.json: No such file"),
         (("state", "models/config.json"), "not a file, a folder or a hub name"),
@@ -225,6 +215,7 @@ def test_a_bad_config_is_one_line_that_names_the_cause(twinhull, tmp_path, confi
         (("state", JET_2B, "--memory", 80), "such as 80GiB"),
         (("state", JET_2B, "--memory", "1,5GB"), "such as 80GiB"),
         (("state", JET_2B, "--memory", "9" * 400 + "GB"), "such as 80GiB"),
+        (("state", RELEASED / "GLM-5.2-FP8.json", "--kv-cache-dtype=fp8_e5m2"), "fp8_ds_mla"),
         (("state", JET_2B, "--context", 131_073), "past the model's limit of 131,072"),
         (("state", JET_2B, "--engine", "sglang", "--kv-cache-dtype", "fp8"), "auto, fp8_e4m3"),
     ],

@@ -1,0 +1,1 @@
+"""The parts of `twinhull plan`: cards, weight bytes, layouts and server commands."""
