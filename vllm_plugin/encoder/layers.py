@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 from vllm.model_executor.models.vision import get_multimodal_config, get_vit_attn_backend
 from vllm.platforms import current_platform
@@ -10,6 +11,7 @@ from vllm.platforms import current_platform
 from shared_ops import encoder_attention
 from shared_ops.encoder import MAX_HEAD_SIZE
 from shared_ops.models.encoder import warm_up_encoder
+from shared_ops.runtime.dispatch import kernel_refusal
 from vllm_plugin.names import ENCODER_VARIABLE
 
 
@@ -30,6 +32,7 @@ class TwinhullMMEncoderAttention(MMEncoderAttention):
             raise _unsupported("--mm-encoder-attn-backend FLASHINFER")
         super().__init__(num_heads, head_size, *args, **kwargs)
         if current_platform.is_cuda():
+            _refuse_graphs_on_the_reference()
             warm_up_encoder(num_heads, self.num_kv_heads, head_size, torch.get_default_dtype())
 
     def forward_oot(
@@ -64,6 +67,13 @@ class AscendMMEncoderAttention310(TwinhullMMEncoderAttention):
     """The same on an Ascend 310P. It has not run on the chip."""
 
     backend = "ascend310p"
+
+
+def _refuse_graphs_on_the_reference() -> None:
+    """The reference reads the offsets on the host, which no CUDA graph can hold."""
+    in_graphs = getattr(get_current_vllm_config().compilation_config, "cudagraph_mm_encoder", False)
+    if in_graphs and (reason := kernel_refusal(torch.device("cuda"))):
+        raise _unsupported(f"cudagraph_mm_encoder on the reference operators ({reason})")
 
 
 def _known_on_host(length: torch.Tensor | int | None) -> int | None:
