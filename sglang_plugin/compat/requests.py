@@ -21,6 +21,7 @@ from sglang_plugin.platforms.request_checks import (
 )
 from shared_ops.runtime.log import logger
 
+_FAILED = -1  # in place of a token
 _NO_TOKEN = (
     "no token can be sampled: the grammar, min_new_tokens, penalties and temperature leave none, "
     "or the model's logits are not finite"
@@ -56,6 +57,21 @@ def check_before_steering(send: Callable[..., Any], communicator: Any, obj: Any)
     return send(communicator, obj)
 
 
+@around(
+    "multimodal.processors.executor:MultimodalProcessorExecutor._run",
+    *("self", "function", "args", "kwargs"),
+)
+def report_missing_media(run: Callable[..., Any], *args: Any) -> Any:
+    """A processor that runs out of images raises what asyncio cannot deliver, so the request hangs.
+
+    Remove when SGLang counts the placeholders first.
+    """
+    try:
+        return run(*args)
+    except StopIteration as error:
+        raise ValueError("the prompt has more media placeholders than inputs") from error
+
+
 def answer_bad_input_with_its_cause() -> None:
     """Several routes let a parsing error escape, as a 500 that says nothing.
 
@@ -85,18 +101,26 @@ def mark_rows_without_a_token(
 
     Remove when SGLang aborts that row's request.
     """
+    facts = info.facts
+    if facts.all_greedy and not (facts.grammar or facts.penalties):  # spared the sync
+        return forward(sampler, output, info, *args, **kwargs)
+    logits = output.next_token_logits
+    best = (logits / info.temperatures).amax(dim=-1)
+    output.twinhull_failed_rows = failed = torch.nonzero(~best.isfinite()).flatten().tolist()
+    if not failed:
+        return forward(sampler, output, info, *args, **kwargs)
+    logits[failed] = 0
+    tokens = forward(sampler, output, info, *args, **kwargs)
+    if _is_pipelined():
+        tokens[failed] = _FAILED
+    return tokens
+
+
+def _is_pipelined() -> bool:
+    """Then only the tokens reach every stage. Otherwise the next step may be reading them."""
     from sglang.srt.runtime_context import get_parallel
 
-    facts = info.facts
-    is_plain = facts.all_greedy and not (facts.grammar or facts.penalties)
-    # Plain batches are spared the sync. Earlier pipeline stages would not learn of the abort.
-    if not is_plain and get_parallel().pp_size == 1:
-        logits = output.next_token_logits
-        best = (logits / info.temperatures).amax(dim=-1)
-        output.twinhull_failed_rows = torch.nonzero(~best.isfinite()).flatten().tolist()
-        for row in output.twinhull_failed_rows:
-            logits[row] = 0
-    return forward(sampler, output, info, *args, **kwargs)
+    return get_parallel().pp_size > 1
 
 
 @around("managers.scheduler:Scheduler.process_batch_result", "self", "batch", "result")
@@ -107,10 +131,14 @@ def abort_marked_rows(process: Callable[..., Any], scheduler: Any, batch: Any, r
     """
     from sglang.srt.managers.req_types import FINISH_ABORT
 
-    for row in getattr(getattr(result, "logits_output", None), "twinhull_failed_rows", ()):
+    failed = getattr(getattr(result, "logits_output", None), "twinhull_failed_rows", [])
+    if _is_pipelined() and (tokens := getattr(result, "next_token_ids", None)) is not None:
+        failed = torch.nonzero(tokens == _FAILED).flatten().tolist()
+        result.next_token_ids = tokens.clamp(min=0)
+    for row in failed:
         batch.reqs[row].to_finish = FINISH_ABORT(_NO_TOKEN, HTTPStatus.BAD_REQUEST)
     return process(scheduler, batch, result)
 
 
-FRONTEND_HOOKS = (check_before_sending, check_before_steering)
+FRONTEND_HOOKS = (check_before_sending, check_before_steering, report_missing_media)
 WORKER_HOOKS = (mark_rows_without_a_token, abort_marked_rows)

@@ -148,11 +148,13 @@ def test_the_gpus_profilers_are_refused(server, model, tmp_path):
     assert_refused(server, model, "/start_profile", body, "MEM needs a GPU")
 
 
-def test_a_deepseek_style_model_needs_no_cpp_compiler(tmp_path):
+def test_a_pipeline_of_deepseek_layers_needs_no_compiler_and_outlives_a_failed_row(tmp_path):
     """SGLang's expert router, penalties and seeded sampler all call torch.compile."""
     env = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    with SglangServer(sparse_mla.checkpoint("deepseek_v32"), env=env) as server:
+    with SglangServer(sparse_mla.checkpoint("deepseek_v32"), "--pp-size", 2, env=env) as server:
         options = {"temperature": 1, "seed": 1, "repetition_penalty": 1.5}
-        first, second = (server.complete([5], **options).tokens for _ in range(2))
-        assert first == second
+        first = server.complete([5], **options)
+        with pytest.raises(RuntimeError, match=r"400.*no token can be sampled"):
+            server.complete([5], temperature=1e300, min_tokens=1)
+        assert server.complete([5], **options).tokens == first.tokens
         assert ("sparse_mla_attention", "reference") in server.usage()

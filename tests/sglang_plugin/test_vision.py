@@ -31,6 +31,9 @@ def test_two_ranks_match_transformers(folder):
         assert server.usage() == {("encoder_attention", "reference")}
         for pair in pictures.pairs_of_many_sizes()[::5]:
             assert pictures.ask(server, folder, pair).tokens
+        images = [pictures.as_png(image) for image in qwen.images()]
+        with pytest.raises(RuntimeError, match=r"400.*more media placeholders"):
+            server.post("/generate", text=qwen.PROMPT + "<|image_pad|>", image_data=images)
         overrides = {"embed_override_token_id": 5, "query_embed_overrides": [[0.1] * 128]}
         with pytest.raises(RuntimeError, match=r"400.*would ignore input_embeds"):
             server.post("/v1/score", query=[5], items=[[6]], label_token_ids=[1], **overrides)
