@@ -8,7 +8,14 @@ from pathlib import Path
 from testbed.logprobs import Answer
 from testbed.server import Server
 
-_MODELS_IN_USE = {"deepseek_v2", "glm4_moe", "llama", "qwen2_5_vl", "jet_nemotron"}
+_MODELS_IN_USE = {
+    "deepseek_nextn",
+    "deepseek_v2",
+    "glm4_moe",
+    "llama",
+    "qwen2_5_vl",
+    "jet_nemotron",
+}
 _SMALL_GPU_POOLS = (
     *("--max-total-tokens", 16384, "--max-mamba-cache-size", 48, "--max-running-requests", 16),
     *("--mem-fraction-static", 0.99, "--cuda-graph-bs-decode", 8),
@@ -50,7 +57,7 @@ class SglangServer(Server):
         if not as_user and not gpu:
             launcher = ["testbed.sglang_forking"]
             env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
-        if "--tp" in flags:
+        if "--tp" in flags or "--pp-size" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         flags = ("--model-path", model, "--enable-cache-report", *flags)
         super().__init__([sys.executable, "-m", *launcher, *flags], env)

@@ -1,5 +1,6 @@
 """SGLang's vision attention call, as arguments for `encoder_attention`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,24 +47,27 @@ class TwinhullVisionAttention(nn.Module):
         **unused: Any,
     ) -> torch.Tensor:
         scale = self.scale if softmax_scale is None else softmax_scale
-        if tuple(window_size) != _NO_WINDOW or s_aux is not None:
-            return _flash_attention(q, attention_mask)(
-                *(q, k, v, cu_seqlens, bsz, seq_len, scale, forward_metadata),
-                window_size=window_size,
-                s_aux=s_aux,
-            )
+        window = None if tuple(window_size) == _NO_WINDOW else (window_size[0], window_size[1])
         if attention_mask is not None:
+            if window is not None or s_aux is not None:
+                raise NotImplementedError(
+                    "twinhull: encoder attention takes a mask, or a window and sinks, but not both"
+                )
             warn_once("encoder attention with a mask runs on SGLang's SDPA")
             self.masked.scale = q.shape[-1] ** -0.5 if scale is None else scale
             return self.masked(q, k, v, bsz, attention_mask=attention_mask)
 
+        sinks = None if s_aux is None else s_aux.float()
+        attend = partial(encoder_attention, scale=scale, window=window, sinks=sinks)
         offsets, longest = _segments(cu_seqlens, forward_metadata)
         if offsets is None:
             batches = (x.unflatten(0, (bsz, -1)) for x in (q, k, v))
-            return encoder_attention(*batches, scale=scale).flatten(0, 1)
+            return attend(*batches).flatten(0, 1)
         if bsz > 1 and len(offsets) == bsz + 1:
             offsets, longest = _separate_padding(offsets, seq_len), seq_len
-        return encoder_attention(q, k, v, offsets, max_seqlen=longest, scale=scale)
+        if q.device.type == "cuda":
+            offsets = offsets.int()  # the type that the kernels were compiled for
+        return attend(q, k, v, offsets, max_seqlen=longest)
 
 
 def _segments(cu_seqlens: Any, metadata: Any) -> tuple[torch.Tensor | None, int | None]:
@@ -86,17 +90,3 @@ def _separate_padding(offsets: torch.Tensor, row_length: int) -> torch.Tensor:
     separated = starts.repeat_interleave(2)[:-1]
     separated[1::2] += offsets.diff()
     return separated
-
-
-def _flash_attention(q: torch.Tensor, mask: torch.Tensor | None) -> nn.Module:
-    """Only FlashAttention 3 honours windows and sinks: SGLang's other backends ignore them."""
-    if mask is None and q.device.type == "cuda":
-        from sglang.kernels.ops.attention.flash_attention_v3 import _is_fa3_supported
-
-        if _is_fa3_supported():
-            warn_once("encoder attention with a window or sinks runs on SGLang's FlashAttention 3")
-            return vision.VisionFlash3Attention()
-    raise NotImplementedError(
-        "twinhull: this encoder uses a window or attention sinks. Only SGLang's FlashAttention 3 "
-        "honours those, which needs an sm80 to sm90 GPU and no attention mask"
-    )

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from sglang_plugin.features import install_feature
 from shared_ops import encoder_attention
@@ -84,10 +85,47 @@ def test_a_mask_is_honoured(attend):
     torch.testing.assert_close(out, plain(qkv, 0.3, causal.log()))
 
 
-@pytest.mark.parametrize("call", [{"window_size": (2, 2)}, {"s_aux": torch.zeros(HEADS)}])
-def test_windows_and_sinks_are_never_ignored(attend, call):
-    with pytest.raises(NotImplementedError, match="window or attention sinks"):
-        attend(random_qkv(1), **call)
+def windowed(qkv, window_size=(-1, -1), s_aux=None):
+    """PyTorch's attention over one image. A sink is one more key, whose value is zero."""
+    q, k, v = qkv.double().transpose(1, 2)
+    left, right = (len(qkv[0]) if reach < 0 else reach for reach in window_size)
+    mask = torch.ones(HEADS, q.shape[1], q.shape[1]).double().tril(right).triu(-left).log()
+    if s_aux is not None:
+        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        mask = torch.cat([mask, s_aux.double()[:, None, None].expand(-1, q.shape[1], 1)], dim=2)
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(0, 1).float()
+
+
+SINKS = torch.tensor([2.0, -1.0], dtype=torch.bfloat16)  # as SGLang keeps them
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"window_size": (2, 1)},
+        {"window_size": [-1, 0]},
+        {"s_aux": SINKS},
+        {"window_size": (3, 3), "s_aux": SINKS},
+    ],
+)
+def test_windows_and_sinks_in_each_layout(attend, call):
+    qkv = random_qkv(2)
+    layouts = [
+        (1, torch.tensor([0, 7, 2 * LENGTH]), [(0, 7), (7, 2 * LENGTH)]),
+        (2, None, [(0, LENGTH), (LENGTH, 2 * LENGTH)]),
+        (2, torch.tensor([0, 7, 12]), [(0, 7), (LENGTH, LENGTH + 5)]),  # padded
+    ]
+    for bsz, offsets, images in layouts:
+        out = attend(qkv, bsz, offsets, **call)
+        for start, stop in images:
+            torch.testing.assert_close(out[start:stop], windowed(qkv[:, start:stop], **call))
+
+
+@pytest.mark.parametrize("call", [{"window_size": (2, 2)}, {"s_aux": SINKS}])
+def test_a_mask_never_hides_a_window_or_sinks(attend, call):
+    mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool)
+    with pytest.raises(NotImplementedError, match="a mask, or a window and sinks"):
+        attend(random_qkv(1), attention_mask=mask, **call)
 
 
 def test_encoder_graphs_are_refused(vision, monkeypatch):
