@@ -35,6 +35,8 @@ def _stages(gpu: Gpu, stage_bytes: int, most: int, reserved: int = 0) -> int:
 def convolve(gpu: Gpu, dtype: torch.dtype, features: int, taps: int) -> Tuning:
     wide = dtype == torch.float32
     tokens, columns, depth, warps = (32, 128, 32, 4) if wide else (128, 256, 64, 8)
+    if gpu.arch != 90:  # without wgmma, 256 columns overflow the registers: 30 KB of spills on sm80
+        columns = 128
     channels = max(_MIN_TILE, columns // next_power_of_2(taps))
     bytes_per_depth = (tokens + channels * taps) * dtype.itemsize
     deepest = next_power_of_2(gpu.shared_memory // (4 * bytes_per_depth))  # leaves two stages
