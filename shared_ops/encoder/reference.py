@@ -46,19 +46,14 @@ def _attend_batch(
     left, right = call.window or (keys, queries)
     for segments, kv in product(_slices(batch, most_segments), _slices(kv_heads, most_heads)):
         own_heads = slice(kv.start * group, kv.stop * group)
-        k_float, v_float = _dense_float(k[segments, kv]), _dense_float(v[segments, kv])
+        k_float, v_float = (x[segments, kv].float().contiguous() for x in (k, v))
         sinks = None if call.sinks is None else call.sinks[own_heads]
         for rows in _slices(queries, most_rows):
             position = rows.start + keys - queries  # of the first query, among the keys
             seen = slice(max(position - left, 0), max(rows.stop + keys - queries + right, 0))
-            piece = (
-                _dense_float(q[segments, own_heads, rows]),
-                k_float[:, :, seen],
-                v_float[:, :, seen],
-            )
-            out[segments, own_heads, rows] = _attend_piece(
-                call, *piece, position - seen.start, sinks
-            )
+            piece = segments, own_heads, rows
+            qkv = q[piece].float(), k_float[:, :, seen], v_float[:, :, seen]
+            out[piece] = _attend_piece(call, *qkv, position - seen.start, sinks)
 
 
 def _attend_piece(
@@ -76,7 +71,7 @@ def _attend_piece(
     # Logits that all overflow to −inf would give zeros, which pass for an answer. This gives NaN.
     largest_key = k.abs().amax((2, 3), keepdim=True).repeat_interleave(group, 1)
     zero_or_nan = q.abs().sum(-1, keepdim=True) * largest_key * max(call.scale, 1) * 0
-    if call.window is None and sinks is None:
+    if q.is_cpu and call.window is None and sinks is None:  # faster, where this backend serves
         result = scaled_dot_product_attention(q, k, v, scale=call.scale, enable_gqa=group > 1)
         return result.add_(zero_or_nan)
 
@@ -84,12 +79,7 @@ def _attend_piece(
     visible = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device)
     if call.window:
         visible = visible.triu(position - call.window[0]).tril(position + call.window[1])
-    sink = logits.new_tensor(-torch.inf) if sinks is None else sinks[:, None, None]
+    sink = logits.new_full((), -torch.inf) if sinks is None else sinks[:, None, None]
     logits = torch.cat([logits.masked_fill_(~visible, -torch.inf), sink.expand(*q.shape[:3], 1)], 3)
     result = logits.softmax(3)[..., :keys] @ v.repeat_interleave(group, 1)
     return torch.where(visible.any(1, keepdim=True), result.add_(zero_or_nan), 0)
-
-
-def _dense_float(x: torch.Tensor) -> torch.Tensor:
-    """A copy: on CUDA, PyTorch picks a kernel that fails on rows not aligned to 16 bytes."""
-    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)

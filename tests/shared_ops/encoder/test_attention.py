@@ -185,7 +185,7 @@ segment_lengths = st.sampled_from([0, 1, 2, 15, 31, 63, 64, 65, 128, 129, 200])
     dtype=st.sampled_from(DTYPES),
     gap=st.sampled_from([0, 1, 8]),
 )
-# Float32 rows that are not aligned to 16 bytes, which PyTorch's CUDA attention refuses.
+# Float32 rows that are not aligned to 16 bytes.
 @example(segments=[(2, 0)], cross=False, spare=1, heads=(1, 1), d=24, dtype=torch.float32, gap=1)
 def test_random_problems_inside_guard_bytes(backend, segments, cross, spare, heads, d, dtype, gap):
     assume(not backend.refusal(dtype, head_size=d))
