@@ -124,8 +124,10 @@ def test_shared_ops_needs_neither_an_engine_nor_triton(installations):
     bare = installations["sdist"]
     report = json.loads(bare.run("twinhull", "doctor", "--json", TRITON_INTERPRET="1").stdout)
     assert report["engines"] == []
-    assert [check["passed"] for check in report["self_check"]] == [True] * 5
-    assert {row["others"]["triton"] for row in report["operators"]} == {"Triton is not installed"}
+    verdicts = [(check["passed"], check["checked"]) for check in report["self_check"]]
+    assert verdicts == [(True, False)] * 5
+    reasons = {row["others"]["triton"] for row in report["operators"] if "triton" in row["others"]}
+    assert reasons == {"Triton is not installed"}
 
     script = (
         "from shared_ops import *; import torch; quantize_e4m3(torch.ones(4), backend='triton')"

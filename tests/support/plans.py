@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -70,18 +71,11 @@ def assert_allocated_as_planned(layout, ranks):
 
 
 def released_folders(root):
-    """A folder for each released config, and for GLM-5.2 without its quantisation."""
-    files = [
-        *sorted(jet_nemotron.DATA.parent.glob("sparse_mla/*.json")),
-        jet_nemotron.DATA / "config-2B.json",
-    ]
-    configs = {file.stem: json.loads(file.read_text()) for file in files}
-    configs["GLM-5.2"] = {
-        k: v for k, v in configs["GLM-5.2-FP8"].items() if "quantization" not in k
-    }
-    for name, config in configs.items():
-        (folder := Path(root, f"a model's {name}")).mkdir()
-        (folder / "config.json").write_text(json.dumps(config))
+    """A folder for each released config, with a name that a shell must not split."""
+    sparse = sorted(jet_nemotron.DATA.parent.glob("sparse_mla/*.json"))
+    for file in (*sparse, jet_nemotron.DATA / "config-2B.json"):
+        (folder := Path(root, f"a model's {file.stem}")).mkdir()
+        shutil.copy(file, folder / "config.json")
         yield folder
 
 

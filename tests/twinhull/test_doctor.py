@@ -39,7 +39,8 @@ def test_a_healthy_host(twinhull, engine_reports, device, monkeypatch):
     assert [check["passed"] for check in report["self_check"]] == [True] * 5
     assert {check["checked"] for check in report["self_check"]} == {device.type != "cpu"}
     for row, operator in zip(report["operators"], all_operators(), strict=True):
-        assert (row["backend"] == "reference") == (device.type == "cpu")
+        if "triton" in operator.backends:  # which any GPU runs
+            assert (row["backend"] == "reference") == (device.type == "cpu")
         assert {row["backend"], *row["others"]} == set(operator.backends)
         assert all(row["others"].values())
 

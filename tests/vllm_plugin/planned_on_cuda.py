@@ -4,6 +4,7 @@ The GPU is only claimed, and the compiled kernels are placeholders.
 """
 
 import sys
+from functools import cache
 from unittest.mock import MagicMock, patch
 
 import torch
@@ -11,14 +12,20 @@ import torch
 from tests.support.plans import check_on_each_gpu
 
 
-def parse(words):
-    """As `vllm serve` does."""
+@cache
+def _parser():
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    assert words[:2] == ["vllm", "serve"]
     parser, serve = FlexibleArgumentParser(), ServeSubcommand()
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
+    return parser, serve
+
+
+def parse(words):
+    """As `vllm serve` does."""
+    assert words[:2] == ["vllm", "serve"]
+    parser, serve = _parser()
     args = parser.parse_args(words[1:])
     serve.validate(args)
     args.model = args.model_tag
