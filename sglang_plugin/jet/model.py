@@ -23,12 +23,17 @@ from shared_ops.jet import SequenceBatch, fused_swiglu, prepare_swiglu
 from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.jet.checkpoint import CheckpointLoader
 from shared_ops.models.jet.mixer import IN_PARTS, JetMixer
+from shared_ops.models.jet.stored import keep_stored_names
 
 
 def _attention(
     config: JetNemotronConfig, layer_id: int, quant_config: Any, prefix: str
 ) -> nn.Module:
     rope_theta, rope_scaling = get_rope_config(config)
+    if wanted := rope_scaling.get("attention_factor"):
+        # SGLang's YaRN takes no such factor, only a multiple of the usual one.
+        usual = 1 + 0.1 * math.log(max(rope_scaling["factor"], 1))
+        rope_scaling = rope_scaling | {"attn_factor": wanted / usual, "mscale": None}
     attention = Qwen2Attention(
         hidden_size=config.hidden_size,
         num_heads=config.num_attention_heads,
@@ -142,6 +147,7 @@ class JetNemotronForCausalLM(nn.Module):
         self.logits_processor = LogitsProcessor(config)
         self.pooler = Pooler(PoolingType.LAST, normalize=True)
         self.loader = CheckpointLoader(config, quantized=quant_config is not None)
+        keep_stored_names(self)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens

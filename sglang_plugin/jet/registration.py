@@ -1,6 +1,5 @@
 """When our Jet-Nemotron replaces SGLang's, and which options it takes."""
 
-import json
 from functools import cache
 from typing import Any
 
@@ -119,7 +118,7 @@ def _choose_attention(server_args: Any) -> None:
 
 def _check_config(server_args: Any) -> None:
     args, config = options.current(server_args), options.model_config(server_args).hf_config
-    faults = JET_NEMOTRON.settle(config, json.loads(args.json_model_override_args))
+    faults = JET_NEMOTRON.settle(config)
     if config.sliding_window_size == 1:  # SGLang reads "no earlier keys" as "no window"
         faults.append("window_size=1 (SGLang needs a window_size of at least 2)")
     if faults:

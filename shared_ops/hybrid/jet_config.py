@@ -98,7 +98,9 @@ class JetNemotronConfig(PreTrainedConfig):
         self.rms_norm_eps = _positive_float("rms_norm_eps", self.rms_norm_eps)
         self.is_encoder_decoder = False
         self.validate()
-        self.rope_parameters, kwargs = drop_foreign_fields(self.rope_parameters, kwargs)
+        self.rope_parameters, kwargs = drop_foreign_fields(
+            self.rope_parameters, self.max_position_embeddings, kwargs
+        )
         super().__post_init__(**kwargs)
 
     def validate(self) -> None:

@@ -96,6 +96,13 @@ def write_unusual(folder, rope_type, tie_word_embeddings):
     rope = {"rope_type": rope_type, "factor": 4.0, "attn_factor": 3.0, "mrope_section": [4, 4, 4]}
     if rope_type == "yarn":
         rope |= {"original_max_position_embeddings": 256, "beta_fast": 8, "beta_slow": 2}
+        rope |= {"attention_factor": 1.4, "mscale": 2.0, "mscale_all_dim": 1.0}
+    elif rope_type == "llama3":
+        rope |= {
+            "original_max_position_embeddings": 64,
+            "low_freq_factor": 1,
+            "high_freq_factor": 4,
+        }
     changes = FOREIGN_FIELDS | {
         "efficient_attention_config": {
             "jet": block | {"dconv_generator_reduction": 4},

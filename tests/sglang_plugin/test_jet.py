@@ -5,6 +5,7 @@ import gzip
 import pytest
 
 from testbed.cases import jet_nemotron as jet
+from testbed.cases.jet_stored import write_sharded_state
 from testbed.logprobs import random_prompts
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import neighbours
@@ -103,8 +104,15 @@ def test_unusual_fields_and_a_tied_head_that_differs_on_two_ranks(tmp_path):
         assert server.usage() == {("jet_core", "reference")}
 
 
+def test_the_first_releases_sharded_state_loads(tmp_path):
+    folder = write_sharded_state(tmp_path, "sglang")
+    with SglangServer(folder, *FLOAT32, "--load-format", "sharded_state") as server:
+        jet.assert_reproduces(answers_together(server))
+        assert server.usage() == {("jet_core", "reference")}
+
+
 def test_untied_in_mixed_batches_beside_another_platform_and_the_users_models(tmp_path):
-    folder = jet.write_unusual(tmp_path / "untied", "linear", tie_word_embeddings=False)
+    folder = jet.write_unusual(tmp_path / "untied", "llama3", tie_word_embeddings=False)
     neighbours.write_platform_plugin(tmp_path)
     env = neighbours.on_path(tmp_path) | neighbours.write_model_package(tmp_path, "MyModel")
     flags = ("--disable-radix-cache", "--enable-mixed-chunk", "--chunked-prefill-size", 32)

@@ -11,6 +11,7 @@ from shared_ops import JetNemotronConfig
 from shared_ops.hybrid import request_memory
 from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_formulas import model_logprobs
+from testbed.cases.jet_stored import write_sharded_state
 from testbed.logprobs import assert_matches
 from testbed.vllm_engine import ON_GPU, Engine, EngineError, engine_config
 
@@ -218,10 +219,12 @@ def test_on_two_pipeline_stages():
 
 
 @on_cpu_only
-@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
-def test_unusual_fields_and_a_tied_head_that_differs_on_an_unknown_scheduler(tmp_path, file):
+@pytest.mark.parametrize(
+    ("file", "rope"), [("model.safetensors", "yarn"), ("pytorch_model.bin", "llama3")]
+)
+def test_unusual_fields_and_a_tied_head_that_differs_on_an_unknown_scheduler(tmp_path, file, rope):
     """vLLM looks for a head in safetensors only."""
-    folder = jet.write_unusual(tmp_path / "reference", "yarn", tie_word_embeddings=True)
+    folder = jet.write_unusual(tmp_path / "reference", rope, tie_word_embeddings=True)
     served = shutil.copytree(folder, tmp_path / "served")
     if file.endswith(".bin"):
         torch.save(load_file(folder / "model.safetensors"), served / file)
@@ -241,6 +244,12 @@ def test_dummy_weights_take_a_checkpoint_in_pieces():
         check(engine, jet.PROMPTS[3:5])
 
 
+@on_cpu_only
+def test_the_first_releases_sharded_state_loads(tmp_path):
+    with Engine(write_sharded_state(tmp_path, "vllm"), load_format="sharded_state") as engine:
+        check(engine, jet.PROMPTS[3:5])
+
+
 def test_a_missing_tensor_is_named(tmp_path):
     tensors = jet.tiny_tensors()
     del tensors["model.layers.2.self_attn.k_proj.weight"]
@@ -251,7 +260,7 @@ def test_a_missing_tensor_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"hf_overrides": {"mlp_bias": True}}, "mlp_bias"),
+        ({"hf_overrides": {"sliding_window": 4}}, "sliding_window"),
         ({"hf_overrides": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
         ({"hf_overrides": {"layer_types": ["attn"] * 4}}, "layer_types without a jet layer"),

@@ -19,6 +19,7 @@ from vllm.sequence import IntermediateTensors
 from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.jet.checkpoint import STACKED, CheckpointLoader
 from shared_ops.models.jet.mixer import IN_PARTS
+from shared_ops.models.jet.stored import keep_stored_names
 from vllm_plugin.compat.jet import update_in_place
 from vllm_plugin.jet.layer import JetLayer, Shapes, state_dtypes, state_shapes
 
@@ -72,6 +73,7 @@ class JetNemotronForCausalLM(
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self.make_empty_intermediate_tensors = self.model.make_empty_intermediate_tensors
         self.loader = CheckpointLoader(config, quantized=vllm_config.quant_config is not None)
+        keep_stored_names(self, below="mixer.")
         if not self.loader.is_quantized:
             update_in_place(self)
 

@@ -30,8 +30,7 @@ def register() -> None:
 def _configure(config: "VllmConfig") -> None:
     """Runs for this model alone, before any worker starts."""
     model = config.model_config
-    overridden = model.hf_overrides if isinstance(model.hf_overrides, dict) else ()
-    if refused := _unsupported_options(config) + JET_NEMOTRON.settle(model.hf_config, overridden):
+    if refused := _unsupported_options(config) + JET_NEMOTRON.settle(model.hf_config):
         raise ValueError(f"twinhull: {JET_NEMOTRON.name} does not support {', '.join(refused)}")
     model.hf_config.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
     split_graphs_at(f"twinhull::{LAYER_OP}")

@@ -6,10 +6,9 @@ Rather than list those, the config keeps only the fields that are named here.
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import fields
-from typing import Any
+from typing import Any, TypeGuard
 
-from shared_ops.models.fields import Rule
+from shared_ops.models.fields import Rule, unset
 
 _QUANTIZED = ("quantization_config", "compression_config")
 # Besides the fields that the config class declares.
@@ -18,22 +17,25 @@ _KEPT = frozenset(
         *("head_dim", "rope_theta", "rope_scaling", "partial_rotary_factor", "mamba_ssm_dtype"),
         *("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "auto_map"),
         *("attention_dropout", "initializer_range", "use_cache", "name_or_path", "_name_or_path"),
+        *("head_dtype", "is_matryoshka", "matryoshka_dimensions"),  # vLLM's own settings
         *_QUANTIZED,
     }
 )
-_ROPE_BASICS = ("rope_type", "rope_theta")
-# Each kind of rope that transformers and both engines compute alike, and its parameters.
+# The kinds of rope that can be served, and the parameters that transformers reads for each.
+_ORIGINAL = "original_max_position_embeddings"
 _ROPE_PARAMETERS = {
     "default": (),
     "linear": ("factor",),
-    "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow"),
+    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *("factor", _ORIGINAL, "beta_fast", "beta_slow", "truncate"),
+        *("attention_factor", "mscale", "mscale_all_dim"),
+    ),
 }
-# These mean something to transformers, and something else to an engine: kept, to be refused.
-_DISPUTED = {"yarn": ("attention_factor", "mscale", "mscale_all_dim", "truncate")}
 
 
 def drop_foreign_fields(
-    rope_parameters: Mapping[str, Any] | None, extra: Mapping[str, Any]
+    rope_parameters: Mapping[str, Any] | None, max_positions: int, extra: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What remains of a config's `rope_parameters`, and of the fields its class does not declare.
 
@@ -43,24 +45,44 @@ def drop_foreign_fields(
     nested = extra.get("text_config")
     if isinstance(nested, Mapping) and nested.get("mamba_ssm_dtype"):
         kept["mamba_ssm_dtype"] = nested["mamba_ssm_dtype"]
-    rope = kept.pop("rope_scaling", None) or rope_parameters or {}
-    if not isinstance(rope, Mapping):
-        raise ValueError(f"rope_scaling and rope_parameters must be objects; got {rope!r}")
-    kind = str(rope.get("type") or rope.get("rope_type") or "default")
-    if kind in _ROPE_PARAMETERS:
-        read = ("rope_theta", "partial_rotary_factor", *_ROPE_PARAMETERS[kind])
-        rope = {key: rope[key] for key in (*read, *_DISPUTED.get(kind, ())) if key in rope}
-    rope = {key: value for key, value in rope.items() if key != "type" and value is not None}
+    scaling = kept.pop("rope_scaling", None)
+    rope = _read_rope(scaling or rope_parameters or {})
+    if scaling:
+        rope = _as_in_transformers_4(rope, max_positions)
     if "rope_theta" in kept:
         rope["rope_theta"] = kept.pop("rope_theta")
-    return rope | {"rope_type": kind}, kept
+    return rope, kept
 
 
-def _overrides(config: Any, overridden: Collection[str]) -> Iterator[str]:
-    """An engine applies them after the config has checked itself."""
+def _read_rope(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise ValueError(f"rope_scaling and rope_parameters must be objects; got {given!r}")
+    kind = str(given.get("type") or given.get("rope_type") or "default")
+    if kind == "dynamic":  # it starts past max_position_embeddings, where an engine stops
+        kind = "default"
+    read = ("rope_theta", "partial_rotary_factor", *_ROPE_PARAMETERS.get(kind, given))
+    # transformers takes a zero as it does a null: for "not set".
+    rope = {key: given[key] for key in read if given.get(key) or given.get(key) is False}
+    return rope | {"rope_type": kind}
+
+
+def _as_in_transformers_4(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
+    """The authors pin 4.53, which reads fewer keys, and derives YaRN's factor where it can."""
+    original = rope.get(_ORIGINAL) if rope["rope_type"] == "yarn" else None
+    if _is_positive(original) and max_positions / original != rope.get("factor"):
+        raise ValueError(
+            f"rope_scaling.factor={rope.get('factor')!r} must be max_position_embeddings ÷ "
+            f"rope_scaling.{_ORIGINAL}, which the authors' code takes in its place"
+        )
+    unread = ("rope_theta", "partial_rotary_factor", "truncate")
+    return {key: value for key, value in rope.items() if key not in unread}
+
+
+def _structure(config: Any, overridden: Collection[str]) -> Iterator[str]:
+    """An engine applies overrides after the config has checked itself."""
     config.validate()
-    for name in sorted(set(overridden) - _KEPT - {field.name for field in fields(config)}):
-        yield f"{name} (the model has no such field)"
+    if not getattr(config, "is_causal", True):
+        yield "is_causal=False (the model has no such field)"
 
 
 def _unquantized(config: Any, overridden: Collection[str]) -> Iterator[str]:
@@ -69,7 +91,7 @@ def _unquantized(config: Any, overridden: Collection[str]) -> Iterator[str]:
             yield f"{name} (the checkpoint must be unquantized)"
 
 
-def _is_positive(value: Any) -> bool:
+def _is_positive(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and 0 < value < math.inf
 
 
@@ -86,21 +108,21 @@ def _rope(config: Any, overridden: Collection[str]) -> Iterator[str]:
     if kind not in _ROPE_PARAMETERS:
         yield f"rope_scaling of type {kind!r} (it needs {' or '.join(_ROPE_PARAMETERS)})"
         return
-    for key in sorted(rope.keys() - {*_ROPE_BASICS, *_ROPE_PARAMETERS[kind]}):
+    for key in sorted(rope.keys() - {"rope_type", "rope_theta", *_ROPE_PARAMETERS[kind]}):
         yield f"rope_scaling.{key}"
     theta, factor = rope.get("rope_theta"), rope.get("factor")
     if not _is_positive(theta) or getattr(config, "rope_theta", theta) != theta:
         yield "rope_theta (it needs one positive value; an override goes inside rope_parameters)"
     if kind != "default" and not _is_positive(factor):
         yield f"rope_scaling.factor={factor!r} (it needs a positive number)"
-    elif kind == "yarn":
-        # The transformers that the authors pin takes this ratio for the factor; the engines do not.
-        original = rope.get("original_max_position_embeddings")
-        if not _is_positive(original) or config.max_position_embeddings / original != factor:
-            yield (
-                f"rope_scaling.factor={factor!r} (it needs to be max_position_embeddings "
-                "÷ rope_scaling.original_max_position_embeddings)"
-            )
 
 
-RULES: tuple[Rule, ...] = (_overrides, _unquantized, _rope)
+RULES: tuple[Rule, ...] = (
+    _structure,
+    _unquantized,
+    _rope,
+    # Only an override on the command line can bring these back.
+    unset("sliding_window", "attention_chunk_size", "use_bidirectional_attention"),
+    unset("final_logit_softcapping", "kv_lora_rank", "num_kv_shared_layers"),
+    unset("mrope_section", "dual_chunk_attention_config", "is_encoder_decoder"),
+)

@@ -83,10 +83,9 @@ def test_a_field_of_another_model_changes_nothing():
     [
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"head_dim": 33}, "head_dim"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling of type 'dynamic'"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_scaling of type 'longrope'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": YARN | {"factor": 2.0}}, r"rope_scaling\.factor=2"),
-        ({"rope_scaling": YARN | {"attention_factor": 2.0}}, r"rope_scaling\.attention_factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
     ],
@@ -94,6 +93,19 @@ def test_a_field_of_another_model_changes_nothing():
 def test_what_an_engine_would_compute_differently_is_named(changes, named):
     with pytest.raises(ValueError, match=named):
         as_served(USUAL | changes)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "served"),
+    [
+        ({"type": "dynamic", "factor": 2.0}, {"rope_type": "default"}),
+        (YARN | {"truncate": False, "partial_rotary_factor": 0.5, "mscale": 0}, YARN),
+        ({"type": "yarn", "factor": 4.0}, YARN | {"original_max_position_embeddings": 2048}),
+    ],
+)
+def test_rope_scaling_is_read_as_the_authors_transformers_reads_it(scaling, served):
+    rope = as_served(USUAL | {"rope_scaling": scaling})["rope_parameters"]
+    assert rope == served | {"rope_theta": USUAL["rope_theta"]}
 
 
 def test_scaled_rope_survives_transformers_own_spelling():
