@@ -57,6 +57,9 @@ def encoder(backend):
             *qkv, offsets(lengths, GPU), max_seqlen=max(lengths), backend=backend
         )
         assert_attends(out, *qkv, lengths)
+    options = {"window": (64, 64), "sinks": torch.zeros(2, device=GPU)}
+    out = encoder_attention(*qkv, offsets(lengths, GPU), **options, backend=backend)
+    assert_attends(out, *qkv, lengths, **options)
 
 
 def jet(backend):
