@@ -36,6 +36,33 @@ def use_our_indexer(stock_class: Callable[[], type]) -> type:
     return TwinhullIndexer
 
 
+@around(
+    "speculative.draft_utils:DraftBackendFactory._create_backend",
+    *("self", "backend_name", "backend_map", "error_template", "stamps_children"),
+)
+def draft_with_our_backend(
+    create: Callable[..., Any],
+    self: Any,
+    backend_name: str,
+    backend_map: dict,
+    error_template: str,
+    stamps_children: bool = False,
+) -> Any:
+    """SGLang takes a draft's backends from a fixed list. Only that of its steps has children.
+
+    Applied only in workers of our backend. Remove when a backend can register its draft's.
+    """
+    from sglang_plugin.sparse_mla.backend import DraftStepsBackend, SparseMlaBackend
+
+    def ours() -> tuple[str, Any]:
+        runner, steps = self.draft_model_runner, self.speculative_num_steps
+        backend = DraftStepsBackend(runner, steps) if stamps_children else SparseMlaBackend(runner)
+        return SPARSE_MLA_BACKEND, backend
+
+    backend_map = backend_map | {SPARSE_MLA_BACKEND: ours}
+    return create(self, backend_name, backend_map, error_template, stamps_children)
+
+
 def extend_model(architecture: str, extension: type) -> None:
     """Puts `extension` among the bases of a registered model, whose name stays.
 
@@ -44,10 +71,12 @@ def extend_model(architecture: str, extension: type) -> None:
     """
     from sglang.srt.models.registry import ModelRegistry
 
+    if not ModelRegistry.is_arch_supported(architecture):  # SGLANG_DISABLED_MODEL_ARCHS
+        return
     stock, _ = ModelRegistry.resolve_model_cls(architecture)
     if not issubclass(stock, extension):
         ModelRegistry.models[architecture] = type(stock.__name__, (extension, stock), {})
 
 
 LAUNCHER_HOOKS = (keep_the_cache_dtype, choose_no_dsa_kernels)
-WORKER_HOOKS = (use_our_indexer,)
+WORKER_HOOKS = (use_our_indexer, draft_with_our_backend)

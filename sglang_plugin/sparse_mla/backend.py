@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_spec
 
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
@@ -12,12 +12,16 @@ from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_indexer
 
 
 class SparseMlaBackend(AttentionBackend):
-    """Runs on SGLang's own DSA pool, which accounts for the index keys and moves them."""
+    """Runs on SGLang's own DSA pool, which accounts for the index keys and moves them.
+
+    `drafted` is how many tokens of a decode step's requests lie past their `seq_lens`.
+    """
 
     forward_metadata: TokenMap
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, drafted: int = 0) -> None:
         super().__init__()
+        self.drafted = drafted
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = pool = runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
@@ -49,13 +53,24 @@ class SparseMlaBackend(AttentionBackend):
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
-    def _map_tokens(self, batch: Any, max_keys: int) -> None:
-        page_size = self.token_to_kv_pool.page_size
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
+        """A chain of drafts needs no mask, so nothing here waits for them."""
+
+    def _map_tokens(self, batch: Any, longest: int) -> None:
+        is_verifying = batch.forward_mode.is_target_verify()
+        drafted = get_spec().speculative_num_draft_tokens if is_verifying else self.drafted
+        max_keys, page_size = longest + drafted, self.token_to_kv_pool.page_size
         page_starts = self.req_to_token_pool.req_to_token[:, :max_keys:page_size]
         block_table = page_starts[batch.req_pool_indices] // page_size
         tokens = torch.arange(len(batch.positions), dtype=torch.int32, device=block_table.device)
-        if batch.forward_mode.is_decode():
-            request_ids, key_counts = tokens, batch.seq_lens
+        if is_verifying:
+            request_ids = tokens // drafted
+            key_counts = (batch.seq_lens[:, None] + tokens[:drafted] + 1).flatten()
+        elif batch.forward_mode.is_decode():
+            request_ids, key_counts = (
+                tokens,
+                batch.seq_lens + drafted if drafted else batch.seq_lens,
+            )
         else:
             ends = batch.extend_seq_lens.cumsum(0)
             request_ids = torch.searchsorted(ends, tokens, right=True, out_int32=True)
@@ -91,3 +106,23 @@ class SparseMlaBackend(AttentionBackend):
         return out.flatten(1)
 
     forward_decode = forward_extend
+
+
+class DraftStepsBackend(AttentionBackend):
+    """A backend for each step of the MTP layer but the first, which extends its cache."""
+
+    def __init__(self, runner: Any, steps: int) -> None:
+        super().__init__()
+        self.runner_ids = runner.runner_ids
+        self.attn_backends = [SparseMlaBackend(runner, drafted) for drafted in range(1, steps)]
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata(forward_batch)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata_in_graph(forward_batch)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """As in each step's backend, there is nothing to allocate."""

@@ -3,17 +3,43 @@
 from typing import Any
 
 from sglang.srt.environ import envs
+from sglang.srt.models.deepseek_common.utils import enable_nextn_moe_bf16_cast_to_fp8
+from sglang.srt.models.deepseek_nextn import DeepseekV3ForCausalLMNextN
 from sglang.srt.models.deepseek_v2 import DeepseekV2ForCausalLM
 from torch import nn
 
 from sglang_plugin.compat.sparse_mla import extend_model
 from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.families import families
-from shared_ops.models.sparse.checkpoint import CheckedLoad
+from shared_ops.models.sparse.checkpoint import CheckedDraftLoad, CheckedLoad
 from shared_ops.models.sparse.layer import set_latent_norm_eps
 
 
-class CheckedModel(DeepseekV2ForCausalLM):
+class CheckedLoading:
+    """Comes before one of SGLang's models among a class's bases."""
+
+    checked_load: CheckedLoad
+
+    def begin_full_weight_load(self) -> None:
+        """SGLang announces a load from disk to a model that has this method and the next."""
+        self.checked_load.whole = True
+
+    def validate_loaded_weights(self) -> None:
+        """`load_weights` has done so, before anything was derived from the weights."""
+
+    def load_weights(self, weights: Tensors) -> None:
+        try:
+            super().load_weights(self.checked_load(weights))  # type: ignore[misc]
+        finally:
+            self.checked_load.whole = False
+
+    def post_load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """The loaders that never call `load_weights` end here."""
+        self.checked_load.whole = False
+        super().post_load_weights(*args, **kwargs)  # type: ignore[misc]
+
+
+class CheckedModel(CheckedLoading, DeepseekV2ForCausalLM):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         # A tied head would be the embedding itself, which a head in the checkpoint overwrites.
         is_tied, config.tie_word_embeddings = config.tie_word_embeddings, False
@@ -26,23 +52,21 @@ class CheckedModel(DeepseekV2ForCausalLM):
             converts=_converts_as_it_loads,
         )
 
-    def begin_full_weight_load(self) -> None:
-        """SGLang announces a load from disk to a model that has this method and the next."""
-        self.checked_load.whole = True
 
-    def validate_loaded_weights(self) -> None:
-        """`load_weights` has done so, before anything was derived from the weights."""
+class CheckedDraft(CheckedLoading, DeepseekV3ForCausalLMNextN):
+    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
+        super().__init__(config, quant_config, prefix)
+        set_latent_norm_eps(self)
+        casts = enable_nextn_moe_bf16_cast_to_fp8(quant_config)
+        self.checked_load = CheckedDraftLoad(
+            *(self, config, "model.decoder"),
+            quantized=quant_config is not None,
+            converts=lambda name, module: casts or _converts_as_it_loads(name, module),
+        )
 
-    def load_weights(self, weights: Tensors) -> None:
-        try:
-            super().load_weights(self.checked_load(weights))
-        finally:
-            self.checked_load.whole = False
-
-    def post_load_weights(self, *args: Any, **kwargs: Any) -> None:
-        """The loaders that never call `load_weights` end here."""
-        self.checked_load.whole = False
-        super().post_load_weights(*args, **kwargs)
+    def supports_forward_kv_only(self, *, kv_cache_dtype: Any) -> bool:
+        """That shortcut in prefill would write both caches with SGLang's own kernels."""
+        return False
 
 
 def _converts_as_it_loads(name: str, module: nn.Module) -> bool:
@@ -53,3 +77,5 @@ def check_the_models() -> None:
     served = (name for family in families("sparse_mla") for name in family.architectures)
     for architecture in (*served, "DeepseekV3ForCausalLM"):
         extend_model(architecture, CheckedModel)
+    for architecture in ("DeepseekV3ForCausalLMNextN", "GlmMoeDsaForCausalLMNextN"):
+        extend_model(architecture, CheckedDraft)

@@ -11,13 +11,13 @@ from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS, WORKER_HOOKS
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
+from sglang_plugin.sparse_mla import speculation
 from shared_ops.models.families import family_of
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
 
 _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(options.ATTENTION_FIELDS, (None, SPARSE_MLA_BACKEND)),
-    "speculative_algorithm": (None,),
     "dsa_prefill_backend": (None,),
     "dsa_decode_backend": (None,),
     "dcp_size": (1,),
@@ -72,6 +72,7 @@ def configure(server_args: Any) -> None:
     plain = ("auto", "bf16", "bfloat16") if model.dtype == torch.bfloat16 else ("auto",)
     # SGLang's name for the 656-byte rows of fp8_ds_mla is fp8_e4m3.
     allowed = {**_ALLOWED_OPTIONS, "kv_cache_dtype": (*plain, "fp8_e4m3")}
+    allowed |= speculation.allowed_options(options.current(server_args), model.hf_config)
     options.decide(
         server_args, attention_backend=server_args.attention_backend or SPARSE_MLA_BACKEND
     )

@@ -79,8 +79,10 @@ def model(family, dtype=torch.float32, fp8_cache=False, fp8_inputs=False, **chan
     return with_engine_rounding(load(checkpoint(family, **changes), dtype), fp8_cache, fp8_inputs)
 
 
-def load(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+def load(folder, dtype=torch.float32, **changes):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", **changes
+    )
 
 
 def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False):

@@ -40,11 +40,13 @@ def backends_of(server):
         ("deepseek_v32", ("--tp", 2)),
         # SGLang divides the chunk among data-parallel ranks.
         ("glm_moe_dsa", ("--tp", 2, "--attn-dp-size", 2, "--chunked-prefill-size", 128)),
+        ("glm_moe_dsa", ("--pp-size", 2)),
     ],
-    ids=["tensor-parallel", "data-parallel-attention"],
+    ids=["tensor-parallel", "data-parallel-attention", "a-stage-begins-at-a-shared-layer"],
 )
 def test_two_ranks_match_transformers(family, ranks):
-    with SglangServer(checkpoint(family), *FLAGS, *FLOAT32, *ranks) as server:
+    env = {"SGLANG_PP_LAYER_PARTITION": "1,3"} if "--pp-size" in ranks else {}
+    with SglangServer(checkpoint(family), *FLAGS, *FLOAT32, *ranks, env=env) as server:
         for answer in answers(server, family):
             reference.assert_matches(family, answer)
         assert backends_of(server) == {"reference"}

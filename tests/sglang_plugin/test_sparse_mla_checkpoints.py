@@ -75,18 +75,20 @@ def test_dummy_weights_take_partial_updates_and_only_a_whole_reload():
 def load_quantized(runner, method):
     """SGLang's real layers and loaders. Only its check for a GPU that runs NVFP4 is skipped."""
     from sglang.srt.layers.quantization import fp8, modelopt_quant
+    from sglang.srt.models.registry import ModelRegistry
 
     quantization, tensors, broken = faults.quantized_loads(method)
     config = runner.model_config.hf_config
-    config.quantization_config = quantization
-    kind = fp8.Fp8Config if method == "fp8" else modelopt_quant.ModelOptFp4Config
+    config.quantization_config, config.num_nextn_predict_layers = quantization, 1
+    architecture = "GlmMoeDsaForCausalLM" + "NextN" * ("mtp" in method)
+    kind = fp8.Fp8Config if "fp8" in method else modelopt_quant.ModelOptFp4Config
     torch.set_default_dtype(torch.bfloat16)
     with patch.object(modelopt_quant, "get_platform"):
-        model = type(runner.model)(config, kind.from_config(quantization))
+        model = ModelRegistry.models[architecture](config, kind.from_config(quantization))
     faults.assert_loads_only_if_whole(model, tensors, broken)
 
 
-@pytest.mark.parametrize("method", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("method", ["fp8", "fp8-mtp", "nvfp4"])
 def test_a_quantized_matrix_needs_every_tensor(method):
     with_runner(checkpoint(GLM), load_quantized, method, flags=BACKEND)
 

@@ -10,6 +10,7 @@ from testbed.cases.sparse_mla_released import released_config
 from testbed.cases.sparse_mla_weights import random_tensors
 
 CONFIG = CONFIGS["glm_moe_dsa"]
+MTP_CONFIG = CONFIG | {"num_nextn_predict_layers": 1}
 BROKEN = ("no-indexer-tensor", "no-expert", "renamed", "misshapen")
 _LAYER = "model.layers.2"
 EXPERT = f"{_LAYER}.mlp.experts.5.up_proj"
@@ -54,8 +55,10 @@ def tied_folder():
 
 def quantized_loads(method):
     """A `quantization_config`, tensors that fit it, and (tensors, error pattern) that do not."""
+    if method == "fp8-mtp":
+        return _draft_loads()
     if method == "fp8":
-        tensors = random_tensors(CONFIG | {"num_nextn_predict_layers": 1}, block_fp8=True)
+        tensors = random_tensors(MTP_CONFIG, block_fp8=True)
         matrices = (
             EXPERT,
             O_PROJ,
@@ -73,6 +76,15 @@ def quantized_loads(method):
     faults.append(doubled(tensors, f"{EXPERT}.weight"))
     unscaled = {name: x for name, x in tensors.items() if not name.endswith("scale_2")}
     return NVFP4_CONFIG, tensors, [*faults, (unscaled, r"lacks \S+weight_scale_2")]
+
+
+def _draft_loads():
+    tensors, layer = random_tensors(MTP_CONFIG, block_fp8=True), "model.layers.4"
+    names = ("eh_proj.weight", "mlp.experts.5.up_proj.weight", "self_attn.o_proj.weight_scale_inv")
+    faults = [without(tensors, f"{layer}.{name}") for name in names]
+    unquantized = {f"{layer}.self_attn.o_proj.weight": torch.zeros(256, 1024)}
+    faults.append(without(tensors | unquantized, f"{layer}.self_attn.o_proj.weight_scale_inv"))
+    return BLOCK_FP8_CONFIG, tensors, faults
 
 
 def _nvfp4_experts(tensors):

@@ -110,7 +110,7 @@ _GLM_DROPS_REFUSED = {
 }
 # V3.2 shares GLM's code but for these, and SGLang reads its config with another class.
 _V32_HONOURED = (
-    *({field: DROP} for field in ("index_topk", "index_head_dim", "scoring_func", "topk_method")),
+    *({field: DROP} for field in ("index_topk", "scoring_func", "topk_method")),
     *({field: DROP} for field in ("rope_theta", "rope_scaling", "rope_scaling.beta_fast")),
     {"rope_scaling.mscale_all_dim": DROP},
     {"rope_scaling.original_max_position_embeddings": DROP},

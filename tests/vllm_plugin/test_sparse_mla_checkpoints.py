@@ -82,14 +82,19 @@ def load_quantized(llm, method):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.quantization import fp8, modelopt
 
-    from vllm_plugin.sparse_mla.model import SparseMLAForCausalLM
+    from vllm_plugin.sparse_mla.model import SparseMLADraft, SparseMLAForCausalLM
 
     quantization, tensors, broken = faults.quantized_loads(method)
     config = llm.llm_engine.vllm_config
     config.model_config.hf_config.quantization_config = quantization
-    kind = fp8.Fp8Config if method == "fp8" else modelopt.ModelOptNvFp4Config
+    kind = fp8.Fp8Config if "fp8" in method else modelopt.ModelOptNvFp4Config
     config.quant_config = kind.from_config(quantization)
     config.compilation_config.static_forward_context.clear()
+    if "mtp" in method:
+        config.model_config.hf_config.num_nextn_predict_layers = 1
+        config.speculative_config = MagicMock(
+            draft_model_config=config.model_config, enable_adaptive_verification=False
+        )
     no_kernel = MagicMock(return_value=(MagicMock(), MagicMock()))
     torch.set_default_dtype(torch.bfloat16)
     with (
@@ -97,11 +102,11 @@ def load_quantized(llm, method):
         patch.object(modelopt, "select_nvfp4_moe_backend", no_kernel),
         set_current_vllm_config(config),
     ):
-        model = SparseMLAForCausalLM(vllm_config=config)
+        model = (SparseMLADraft if "mtp" in method else SparseMLAForCausalLM)(vllm_config=config)
     faults.assert_loads_only_if_whole(model, tensors, broken)
 
 
-@pytest.mark.parametrize("method", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("method", ["fp8", "fp8-mtp", "nvfp4"])
 def test_a_quantized_matrix_needs_every_tensor(method):
     with Engine(checkpoint(GLM), **OPTIONS) as engine:
         engine.call(load_quantized, method)

@@ -16,11 +16,13 @@ from vllm_plugin.sparse_mla import choice
 
 pytestmark = pytest.mark.slow
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 def engine_config(model=None, **options):
-    return vllm_engine.engine_config(model or checkpoint("glm_moe_dsa"), **options)
+    return vllm_engine.engine_config(
+        model or checkpoint("glm_moe_dsa", num_nextn_predict_layers=1), **options
+    )
 
 
 def model_class(config):
@@ -34,7 +36,9 @@ def model_class(config):
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"block_size": 24}, "--block-size 24"),
-        ({"speculative_config": NGRAM}, "--speculative-config"),
+        ({"speculative_config": MTP | {"kv_cache_dtype": "fp8"}}, "its own kv_cache_dtype"),
+        ({"speculative_config": MTP, "pipeline_parallel_size": 2}, "with --pipeline-parallel-size"),
+        ({"speculative_config": MTP | {"method": "ngram"}}, "method ngram"),
         ({"enable_lora": True}, "--enable-lora"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         (

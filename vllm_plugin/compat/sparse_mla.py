@@ -7,7 +7,7 @@ from typing import Any
 from vllm_plugin import names
 from vllm_plugin.compat.graphs import run_the_reference_eagerly, split_graphs_at
 from vllm_plugin.compat.patch import Patch
-from vllm_plugin.sparse_mla import choice, options
+from vllm_plugin.sparse_mla import choice, options, speculation
 
 
 def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -32,8 +32,11 @@ def _resolve_to_our_model(resolve: Callable[..., Any]) -> Callable[..., Any]:
     def resolve_model_cls(self: Any, architectures: Any, model_config: Any) -> tuple[type, str]:
         if not options.is_configured(model_config):
             return resolve(self, architectures, model_config)
-        model = pkgutil.resolve_name("vllm_plugin.sparse_mla.model:SparseMLAForCausalLM")
-        return model, model_config.architecture
+        is_draft = model_config.architecture == speculation.DRAFT_ARCHITECTURE
+        name = "SparseMLADraft" if is_draft else "SparseMLAForCausalLM"
+        return pkgutil.resolve_name(
+            f"vllm_plugin.sparse_mla.model:{name}"
+        ), model_config.architecture
 
     return resolve_model_cls
 

@@ -21,6 +21,7 @@ from shared_ops.models.sparse.layer import TokenMap
 @dataclass
 class TokenMetadata(TokenMap):
     slot_mapping: torch.Tensor
+    seq_lens: torch.Tensor
     # vLLM's MLA layer sends what is counted as decode to `forward_mqa`: here, everything.
     num_actual_tokens: int
     num_decode_tokens: int
@@ -30,6 +31,7 @@ class TokenMetadata(TokenMap):
 
 class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
 
     def __init__(
         self,
@@ -76,7 +78,14 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
             max_keys=batch.max_seq_len,
             block_table=batch.block_table_tensor,
             slot_mapping=batch.slot_mapping,
+            seq_lens=batch.seq_lens,
             num_actual_tokens=count,
             num_decode_tokens=count,
             num_decodes=requests,
         )
+
+    def update_draft_decode_metadata(self, metadata: TokenMetadata) -> None:
+        """A draft step has one token a request. In a CUDA graph this runs in place of `build`."""
+        count = metadata.num_actual_tokens
+        metadata.request_ids.copy_(self._tokens[:count])
+        metadata.key_counts.copy_(metadata.seq_lens[:count])  # 0 for padding

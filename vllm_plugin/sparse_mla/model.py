@@ -1,6 +1,8 @@
 """DeepSeek V3.2 and GLM-5: vLLM's portable model, with twinhull's indexer and checked loading."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,11 +10,12 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_ep_group
 from vllm.model_executor.model_loader import ep_weight_filter
 from vllm.model_executor.models import utils
+from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
 from vllm.sequence import IntermediateTensors
 
 from shared_ops.models.checkpoint import Tensors
-from shared_ops.models.sparse.checkpoint import CheckedLoad
+from shared_ops.models.sparse.checkpoint import CheckedDraftLoad, CheckedLoad
 from shared_ops.models.sparse.layer import set_latent_norm_eps
 from vllm_plugin.compat.sparse_mla import CHECK_RELOADS, SKIP_BF16_ROUTER, USE_OUR_INDEXER
 
@@ -21,18 +24,10 @@ _STREAMS = ["hidden_states", "residual"]
 
 class SparseMLAForCausalLM(DeepseekV2ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        is_float32 = vllm_config.model_config.dtype == torch.float32
-        with USE_OUR_INDEXER.applied(), SKIP_BF16_ROUTER.applied() if is_float32 else nullcontext():
+        with _built_for_twinhull(self, vllm_config):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-        CHECK_RELOADS.apply()
-        set_latent_norm_eps(self)
         config, layers = self.config, range(self.model.start_layer, self.model.end_layer)
-        self.checked_load = CheckedLoad(
-            *(self, config, layers),
-            quantized=self.quant_config is not None,
-            experts=_experts_read(vllm_config),
-            converts=_converts_as_it_loads,
-        )
+        self.checked_load = CheckedLoad(self, config, layers, **_how_it_loads(vllm_config))
         # The top-k goes to the next stage with the hidden states, if any stage begins without one.
         attention = self.model.layers[layers.start].self_attn.mla_attn.mla_attn
         self._sent_along = utils.pp_topk_buffers(
@@ -65,6 +60,42 @@ class SparseMLAForCausalLM(DeepseekV2ForCausalLM):
     def process_weights_after_loading(self) -> None:
         """Every loader ends here, also those that never call `load_weights`."""
         self.checked_load.whole = False
+
+
+class SparseMLADraft(DeepSeekMTP):
+    """The MTP layer. It keeps a top-k buffer of its own."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        with _built_for_twinhull(self, vllm_config):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        block = f"model.layers.{self.config.num_hidden_layers}.mtp_block"
+        self.checked_load = CheckedDraftLoad(self, self.config, block, **_how_it_loads(vllm_config))
+
+    def load_weights(self, weights: Tensors) -> set[str]:
+        loaded = super().load_weights(self.checked_load(weights))
+        # vLLM would miss these two, which it then replaces with the model's own.
+        shared = ("embed_tokens.weight", "shared_head.head.weight")
+        return loaded | {name for name, _ in self.named_parameters() if name.endswith(shared)}
+
+    def process_weights_after_loading(self) -> None:
+        self.checked_load.whole = False
+
+
+@contextmanager
+def _built_for_twinhull(model: nn.Module, config: VllmConfig) -> Iterator[None]:
+    is_float32 = config.model_config.dtype == torch.float32
+    with USE_OUR_INDEXER.applied(), SKIP_BF16_ROUTER.applied() if is_float32 else nullcontext():
+        yield
+    set_latent_norm_eps(model)
+    CHECK_RELOADS.apply()
+
+
+def _how_it_loads(config: VllmConfig) -> dict[str, Any]:
+    return {
+        "quantized": config.quant_config is not None,
+        "experts": _experts_read(config),
+        "converts": _converts_as_it_loads,
+    }
 
 
 def _converts_as_it_loads(name: str, module: nn.Module) -> bool:

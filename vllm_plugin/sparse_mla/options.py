@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from shared_ops.models.families import families, family_of
 from vllm_plugin import discovery, names
+from vllm_plugin.sparse_mla import speculation
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -27,6 +28,7 @@ def configure(config: "VllmConfig") -> None:
     if refused := _unsupported_model(config) or _unsupported_options(config):
         raise ValueError(f"{names.SPARSE_MLA_BACKEND} does not support {'; '.join(refused)}")
     setattr(config.model_config.hf_config, _CONFIGURED, True)
+    speculation.settle_draft(config)
 
 
 def platform_refusal() -> str | None:
@@ -44,8 +46,6 @@ def _unsupported_model(config: "VllmConfig") -> list[str]:
     if not (family := family_of(model.hf_config, "sparse_mla")):
         served = (name for family in families("sparse_mla") for name in family.architectures)
         return [f"{model.architecture}: it serves {' and '.join(served)}"]
-    if is_configured(model):  # vLLM's model has since rewritten the rope's fields
-        return []
     overridden = model.hf_overrides if isinstance(model.hf_overrides, dict) else ()
     return family.settle(model.hf_config, overridden)
 
@@ -64,7 +64,6 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         "--pipeline-parallel-size above the number of layers": (
             parallel.pipeline_parallel_size > model.hf_config.num_hidden_layers
         ),
-        "--speculative-config": config.speculative_config is not None,
         "--enable-lora": config.lora_config is not None,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--kv-offloading-size": cache.kv_offloading_size is not None,
@@ -80,4 +79,5 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         ),
         "VLLM_MLA_DISABLE": not model.use_mla,
     }
-    return [option for option, is_requested in requested.items() if is_requested]
+    refused = [option for option, is_requested in requested.items() if is_requested]
+    return refused + speculation.unsupported(config)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shared_ops.models.checkpoint import EMBEDDING, HEAD, TensorCheck, Tensors
+from shared_ops.models.checkpoint import EMBEDDING, HEAD, Shapes, TensorCheck, Tensors
 from shared_ops.models.quantized import QuantizedCheck
 from shared_ops.models.sparse.config import shares_topk
-from shared_ops.models.sparse.tensors import FINAL_NORM, checkpoint_shapes
+from shared_ops.models.sparse.tensors import FINAL_NORM, checkpoint_shapes, draft_shapes
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _EXPERT = re.compile(r"(.+\.mlp)\.(?:experts\.(\d+)|shared_experts)\.(gate|up|down)_proj")
@@ -46,10 +46,13 @@ class CheckedLoad:
         self.whole = True  # whether the next load must fill the model, or only updates it
         self._config, self._layers, self._experts = config, layers, experts
         self._quantized = quantized
-        self._shapes = checkpoint_shapes(config)
+        self._shapes = self._shapes_of(config)
         self._head_is_embedding = False
         # Read now, because an engine repacks its parameters once they are loaded.
         self._parameters: dict[str, set[str] | None] = _parameter_suffixes(model, converts)
+
+    def _shapes_of(self, config: Any) -> Shapes:
+        return checkpoint_shapes(config)
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the tensors to load. Raises at a wrong one, and at the end for missing ones."""
@@ -102,6 +105,27 @@ class CheckedLoad:
         if expert := _EXPERT.fullmatch(matrix):  # an engine may stack the shared one with the rest
             homes.append(f"{expert[1]}.{'w2' if expert[3] == 'down' else 'w13'}")
         return next((self._parameters[home] for home in homes if home in self._parameters), None)
+
+
+class CheckedDraftLoad(CheckedLoad):
+    """For the MTP layer. `block` is the path of its decoder layer in `model`."""
+
+    def __init__(self, model: nn.Module, config: Any, block: str, **options: Any) -> None:
+        layer = config.num_hidden_layers
+        super().__init__(model, config, range(layer, layer + 1), **options)
+        self._prefix = f"model.layers.{layer}."
+        self._parameters = {
+            path.replace(f"{block}.", self._prefix): suffixes
+            for path, suffixes in self._parameters.items()
+        }
+
+    def _shapes_of(self, config: Any) -> Shapes:
+        return draft_shapes(config)
+
+    def _is_unused(self, name: str) -> bool:
+        """Both engines give the layer the model's own embedding and head."""
+        is_copy = ".embed_tokens." in name or ".shared_head.head." in name
+        return is_copy or not name.startswith(self._prefix)
 
 
 def _parameter_suffixes(

@@ -45,9 +45,10 @@ def _scheduled_indexers(config: Any) -> list[str]:
 
 def _indexers(config: Any, overridden: Collection[str]) -> Iterator[str]:
     """SGLang reads `indexer_types`, and vLLM only the pattern, so both are written."""
-    source, kinds = "indexer_types", getattr(config, "indexer_types", None)
-    if kinds is None or (source not in overridden and _SCHEDULE_FIELDS & set(overridden)):
-        source, kinds = "index_topk_pattern or index_topk_freq", _scheduled_indexers(config)
+    kinds = getattr(config, "indexer_types", None)
+    if kinds is None or ("indexer_types" not in overridden and _SCHEDULE_FIELDS & set(overridden)):
+        kinds = _scheduled_indexers(config)
+    source = "indexer_types or index_topk_pattern"  # transformers derives one from the other
     layers = config.num_hidden_layers
     if len(kinds) < layers or any(kind not in ("full", "shared") for kind in kinds):
         yield f"{source} (it must make each of the {layers} layers full or shared)"
@@ -106,7 +107,8 @@ def _counts(config: Any, overridden: Collection[str]) -> Iterator[str]:
 def _rope(config: Any, overridden: Collection[str]) -> Iterator[str]:
     """The engines run every scaled rope as YaRN, and differ from transformers in its corners."""
     rope, name = config.rope_parameters, "rope_parameters or rope_scaling"
-    if (kind := rope.get("rope_type")) not in ("default", "yarn"):
+    # An engine renames YaRN in place as it builds the model.
+    if (kind := rope.get("rope_type")) not in ("default", "yarn", "deepseek_yarn"):
         yield f"{name} with rope_type={kind!r} (it needs 'default' or 'yarn')"
         return
     # Beside a plain rope, nothing reads YaRN's keys.

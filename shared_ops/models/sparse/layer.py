@@ -33,7 +33,7 @@ def set_latent_norm_eps(model: nn.Module) -> None:
     """Both engines build these norms with `rms_norm_eps`."""
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
-            module.variance_epsilon = INNER_NORM_EPS  # type: ignore[assignment]
+            module.variance_epsilon = INNER_NORM_EPS
 
 
 def index_operands(

@@ -9,15 +9,23 @@ FINAL_NORM = "model.norm.weight"
 
 
 def checkpoint_shapes(config: Any) -> Shapes:
-    """For a settled config. The MTP layers are left out."""
+    """For a settled config. The MTP layer is left out."""
     table = (config.vocab_size, config.hidden_size)
     shapes: Shapes = {EMBEDDING: table, FINAL_NORM: (config.hidden_size,), HEAD: table}
     for layer in range(config.num_hidden_layers):
-        shapes |= layer_shapes(config, layer)
+        shapes |= _layer_shapes(config, layer)
     return shapes
 
 
-def layer_shapes(config: Any, layer: int) -> Shapes:
+def draft_shapes(config: Any) -> Shapes:
+    """The MTP layer, without its copies of the embedding and the head."""
+    layer, hidden = config.num_hidden_layers, config.hidden_size
+    own: Shapes = {f"{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj.weight"] = (hidden, 2 * hidden)
+    return _below(f"model.layers.{layer}", own) | _layer_shapes(config, layer)
+
+
+def _layer_shapes(config: Any, layer: int) -> Shapes:
     hidden = config.hidden_size
     mlp = _experts(config) if has_experts(config, layer) else _mlp(hidden, config.intermediate_size)
     shapes: Shapes = {

@@ -36,7 +36,8 @@ def warm_up_attention(
     tokens, slots = _batch(page.device)
     widths = [config.kv_lora_rank, config.qk_rope_head_dim]
     q = page.new_zeros((_TOKENS, heads, sum(widths)), dtype=dtype)
-    attention.write(*q[:, 0].split(widths, -1), page, slots)
+    latent, rope = q[:, 0].split(widths, -1)
+    attention.write(latent, rope, page, slots)
     selected = page.new_zeros((_TOKENS, config.index_topk), dtype=torch.int32)
     attention.attend(q, page, selected, tokens, 1.0)
 
