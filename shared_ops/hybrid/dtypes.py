@@ -13,6 +13,8 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2StateDType:
+    """The dtypes of the convolution's window, `conv`, and of the recurrent state, `temporal`."""
+
     conv: torch.dtype
     temporal: torch.dtype
 
@@ -22,8 +24,9 @@ def mamba2_state_dtype(
 ) -> Mamba2StateDType:
     """The dtypes that the environment or the config asks for.
 
-    Unless told otherwise, the temporal state is float32 and the convolution's window follows
-    `model_dtype`, which a server passes.
+    Args:
+        config: a config, whose `mamba_ssm_dtype` replaces the temporal state's float32.
+        model_dtype: the convolution's dtype, unless `SGLANG_MAMBA_CONV_DTYPE` is set.
     """
     text_config = getattr(config, "text_config", None)
     temporal = _first_valid(

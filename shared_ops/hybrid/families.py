@@ -1,7 +1,7 @@
 """What each hybrid family's transformers config says about its caches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shared_ops.hybrid.jet_config import JetNemotronConfig
@@ -94,7 +94,9 @@ def _nemotron_h(config: Any, tp_size: int) -> CacheLayout:
         state_size=_size(config, "ssm_state_size"),
         conv_kernel=_size(config, "conv_kernel"),
     )
-    return _by_layer_type(config, shape, _kv_width(config, tp_size), stateless=("mlp", "moe"))
+    layout = _by_layer_type(config, shape, _kv_width(config, tp_size), stateless=("mlp", "moe"))
+    window = _size(config, "sliding_window") if config.sliding_window else None
+    return replace(layout, kv_windows=dict.fromkeys(layout.kv_windows, window))
 
 
 def _falcon_h1(config: Any, tp_size: int) -> CacheLayout:

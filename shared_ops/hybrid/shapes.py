@@ -37,6 +37,17 @@ class Mamba2StateShape:
         state_size: int,
         conv_kernel: int,
     ) -> Self:
+        """One rank's share of a layer with these whole sizes.
+
+        Args:
+            tp_world_size: the number of tensor-parallel ranks.
+            intermediate_size: the value channels, usually `num_heads` × `head_dim`.
+            n_groups: the groups of heads that share keys and queries (B and C).
+            num_heads: the value heads.
+            head_dim: the width of a value head.
+            state_size: the width of a key; 0 for a layer with a convolution alone.
+            conv_kernel: the convolution's taps.
+        """
         check_int("tp_world_size", tp_world_size, 1)
         check_int("intermediate_size", intermediate_size, 1)
         check_int("head_dim", head_dim, 1)
@@ -82,6 +93,17 @@ class KimiLinearStateShape:
         conv_kernel_size: int = 4,
         num_spec: int = 0,
     ) -> Self:
+        """One rank's share of a layer with these whole sizes.
+
+        Args:
+            tp_world_size: the number of tensor-parallel ranks.
+            num_heads: the value heads.
+            head_dim: the width of a value head.
+            num_k_heads: the key heads. By default, `num_heads`.
+            head_k_dim: the width of a key head. By default, `head_dim`.
+            conv_kernel_size: the convolution's taps.
+            num_spec: the speculated tokens, which are recorded but take no state.
+        """
         num_k_heads = num_heads if num_k_heads is None else num_k_heads
         head_k_dim = head_dim if head_k_dim is None else head_k_dim
         check_int("tp_world_size", tp_world_size, 1)
@@ -133,11 +155,13 @@ class _CacheParams(Generic[Shape]):
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2CacheParams(_CacheParams[Mamba2StateShape]):
-    pass
+    """A layer's `shape`, the `layers` that keep such a state, and its `dtype`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class KimiLinearCacheParams(_CacheParams[KimiLinearStateShape]):
+    """A layer's `shape`, the `layers` that keep such a state, and its `dtype`."""
+
     @property
     def is_kda(self) -> bool:
         return True

@@ -117,8 +117,10 @@ def request_memory(
     state_dtype = state_dtype or state_dtypes(config, engine, dtype)
     cache_dtype = kv_dtype(config, engine, kv_cache_dtype, dtype)
     state = hybrid_cache_params(config, tp_size, layers=layers, dtype=state_dtype)
+    # SGLang frees the keys behind a window only in models that ask for a second pool, as ours does.
+    frees_keys = engine == "vllm" or text_config.model_type == "jet_nemotron"
     kept_tokens = [
-        min(context, window or context)
+        min(context, window) if window and frees_keys else context
         for layer, window in layout.kv_windows.items()
         if layer in layers
     ]

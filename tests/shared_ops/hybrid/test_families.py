@@ -61,6 +61,12 @@ def test_heads_that_do_not_divide_are_named(family, field):
         hybrid_cache_params(tiny_config(family), 4)
 
 
+@pytest.mark.parametrize(("engine", "kept"), [("vllm", 5), ("sglang", 100)])
+def test_only_vllm_frees_the_keys_behind_nemotrons_window(engine, kept):
+    memory = request_memory(tiny_config("nemotron_h", sliding_window=5), 100, engine=engine)
+    assert memory.kv_bytes == kept * 2 * 2 * 10 * 2  # K and V, heads, head size, bytes
+
+
 def test_a_model_that_is_not_hybrid_is_refused():
     with pytest.raises(ValueError, match=r"model_type must be one of .*got 'llama'"):
         hybrid_cache_params(AutoConfig.for_model("llama"))
