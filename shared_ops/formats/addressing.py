@@ -10,10 +10,12 @@ import triton.language as tl
 from shared_ops.formats.page import PageFormat
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import gpu_of
+from shared_ops.runtime.launch import unspecialized
 
 _constant = cache(tl.constexpr)
 
 
+@unspecialized("slot_count", "indices", "indices_stride", "topk", "lengths")
 class KernelCache(NamedTuple):
     """One cache and the slots that each token names in it, as one kernel argument.
 
@@ -31,8 +33,6 @@ class KernelCache(NamedTuple):
     format: Any  # its DeviceCode
     PAGE_SIZE: Any
     NATIVE_E4M3: Any
-
-    UNSPECIALIZED = ("slot_count", "indices", "indices_stride", "topk", "lengths")
 
 
 def kernel_cache(

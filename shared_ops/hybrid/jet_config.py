@@ -8,9 +8,9 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 
 from shared_ops.hybrid.dtypes import Mamba2StateDType, mamba2_state_dtype
+from shared_ops.hybrid.jet_fields import drop_foreign_fields
 from shared_ops.hybrid.shapes import Mamba2CacheParams, Mamba2StateShape
 from shared_ops.hybrid.sharding import shard, shard_or_replicate
-from shared_ops.models.jet.fields import drop_foreign_fields
 from shared_ops.runtime.checks import check_choice, check_int
 
 _LAYER_TYPES = ("jet", "attn", "swa")

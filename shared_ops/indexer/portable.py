@@ -149,7 +149,7 @@ def _score(
     gpu = gpu_of(q.device)
     splits, min_tiles = tuning.score_splits(gpu, tokens, keys.capacity)
     q, weights = dense_rows(q.view(torch.uint8)), dense_rows(weights)
-    queries = Queries(q, *q.stride()[:2], weights, weights.stride(0))
+    queries = Queries(q, q.stride(0), q.stride(1), weights, weights.stride(0))
     scorer(gpu, heads, dim, page_size)(
         (tokens, splits), queries, _kernel_keys(keys), out, out.stride(0),
         tokens, min_keys, min_tiles,

@@ -1,7 +1,8 @@
 """Launching a Triton kernel. Importing this module imports Triton."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -10,7 +11,23 @@ from triton.runtime.jit import MockTensor, native_specialize_impl
 from shared_ops.runtime.devices import triton_is_interpreted
 from shared_ops.runtime.usage import note_kernel
 
+T = TypeVar("T")
+
 _INT32_LIMIT = 1 << 31
+_unspecialized: dict[Any, list[int]] = {}
+
+
+def unspecialized(*fields: str) -> Callable[[T], T]:
+    """For a NamedTuple of kernel arguments: the fields whose values must not cause a compilation.
+
+    Triton's own `do_not_specialize` does not reach into tuples.
+    """
+
+    def mark(arguments: Any) -> Any:
+        _unspecialized[arguments] = [arguments._fields.index(field) for field in fields]
+        return arguments
+
+    return mark
 
 
 class Launcher:
@@ -19,12 +36,8 @@ class Launcher:
         add = Launcher(add_kernel, BLOCK=128, num_warps=4)
         add((blocks,), x, y, count)
 
-    The constexpr parameters come last. Triton binds every argument on every
-    launch; this does so once for each of Triton's specialisations. A grid without programs only
-    compiles.
-
-    Triton's `do_not_specialize` does not reach into tuples, so a NamedTuple argument lists such
-    fields in a class attribute `UNSPECIALIZED`.
+    The constexpr parameters come last. Triton binds every argument on every launch; this does so
+    once for each of Triton's specialisations. A grid without programs only compiles.
     """
 
     def __init__(self, kernel: Any, **constants: Any) -> None:
@@ -69,14 +82,13 @@ _any_tensor = cache(_AnyTensor)
 
 
 def _generalized(argument: Any) -> Any:
-    """With stand-ins, which Triton finds nothing special in, for the UNSPECIALIZED fields."""
-    if not (names := getattr(argument, "UNSPECIALIZED", ())):
+    """With stand-ins, which Triton finds nothing special in, for the unspecialized fields."""
+    if not (positions := _unspecialized.get(type(argument))):
         return argument
     values = list(argument)
-    for position, name in enumerate(argument._fields):
-        if name in names:
-            if isinstance(value := values[position], torch.Tensor):
-                values[position] = _any_tensor(value.dtype)
-            elif value is not None:
-                values[position] = 3 if -_INT32_LIMIT <= value < _INT32_LIMIT else (1 << 32) + 3
+    for position in positions:
+        if isinstance(value := values[position], torch.Tensor):
+            values[position] = _any_tensor(value.dtype)
+        elif value is not None:
+            values[position] = 3 if -_INT32_LIMIT <= value < _INT32_LIMIT else (1 << 32) + 3
     return argument._make(values)

@@ -3,8 +3,6 @@
 Importing this module imports Triton. Gluon kernels call it too.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -75,4 +75,4 @@ def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 @lru_cache(maxsize=1024)
 def _share_bytes(first: _Layout, second: _Layout, distance: int) -> bool:
     arrays = first.at(_ANY_ADDRESS), second.at(_ANY_ADDRESS + distance)
-    return np.may_share_memory(*arrays, _MAX_SEARCH)  # type: ignore[arg-type]
+    return np.may_share_memory(*arrays, _MAX_SEARCH)

@@ -102,8 +102,9 @@ class Plan:
         splits, partials = max(1, cdiv(cache.topk, split_size)), out
         if splits > 1:
             partials = q.new_empty(tokens * heads * splits * PARTIAL_SIZE)
-        queries = Queries(q, *q.stride()[:2])
-        results = Results(out, *out.stride()[:2], call.max_logits, call.lse, partials, sink, heads)
+        queries = Queries(q, q.stride(0), q.stride(1))
+        statistics = call.max_logits, call.lse
+        results = Results(out, out.stride(0), out.stride(1), *statistics, partials, sink, heads)
         grid = (tokens * head_blocks, splits)
         self._attend(grid, queries, cache, results, call.sm_scale, split_size)
 

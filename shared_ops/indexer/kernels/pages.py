@@ -5,7 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from shared_ops.runtime.launch import unspecialized
 
+
+@unspecialized(
+    "pages", "table", "table_stride", "requests", "request_ids", "key_counts", "capacity"
+)
 class KernelKeys(NamedTuple):
     """The index cache and each token's view of it, as one kernel argument.
 
@@ -21,10 +26,6 @@ class KernelKeys(NamedTuple):
     request_ids: Any
     key_counts: Any
     capacity: Any  # the most keys that any token sees
-
-    UNSPECIALIZED = (
-        "pages", "table", "table_stride", "requests", "request_ids", "key_counts", "capacity",
-    )  # fmt: skip
 
 
 @triton.jit

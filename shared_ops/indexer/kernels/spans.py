@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from shared_ops.indexer.kernels.pages import table_row_of, visible_keys
+from shared_ops.runtime.launch import unspecialized
 
 # The scoring kernels' arguments that change with the batch, and so must not cause a compilation.
 BY_BATCH = {
@@ -19,14 +20,13 @@ BY_BATCH = {
 }
 
 
+@unspecialized("weights")
 class Queries(NamedTuple):
     q: Any
     token_stride: Any
     head_stride: Any
     weights: Any
     weights_stride: Any
-
-    UNSPECIALIZED = ("weights",)
 
 
 class Span(NamedTuple):

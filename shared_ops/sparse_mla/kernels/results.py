@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from shared_ops.runtime.launch import unspecialized
 from shared_ops.runtime.triton_helpers import LN_2, LOG2_E
 from shared_ops.sparse_mla.kernels.common import LATENT
 
@@ -19,6 +20,7 @@ PARTIAL_SIZE = LATENT.value + 8  # in 16-bit elements
 LOWEST_LOGIT = tl.constexpr(-1e30)
 
 
+@unspecialized("max_logits", "lse", "sink", "heads")
 class Results(NamedTuple):
     out: Any
     token_stride: Any
@@ -28,8 +30,6 @@ class Results(NamedTuple):
     partials: Any
     sink: Any  # or None
     heads: Any
-
-    UNSPECIALIZED = ("max_logits", "lse", "sink", "heads")
 
 
 @triton.jit

@@ -9,13 +9,13 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.backends.nvidia.compiler import CUDABackend
 
 from shared_ops.runtime import launch
+from shared_ops.runtime.launch import unspecialized
 
 
+@unspecialized("varying")
 class Pool(NamedTuple):
     fixed: Any
     varying: Any
-
-    UNSPECIALIZED = ("varying",)
 
 
 class Compiled:
@@ -31,7 +31,7 @@ class Compiled:
 @pytest.fixture
 def launched(monkeypatch):
     """`launched(backend, *arguments)` numbers the compilation that each argument is given to."""
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(launch, "triton_is_interpreted", lambda: False)
     driver = SimpleNamespace(active=SimpleNamespace(get_current_device=lambda: 0))
     monkeypatch.setattr(launch.triton.runtime, "driver", driver)
 
