@@ -215,7 +215,7 @@ def test_bad_arguments_are_one_line(twinhull, words, message):
     assert message in twinhull.error("plan", V32, *words)
 
 
-@pytest.mark.parametrize("page", ["docs/cli.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/cli.md"])
 def test_the_manuals_recipes_are_what_it_prints(twinhull, hub_cache, page):
     """Below each `twinhull plan` line in a code block come lines of its output, in their order."""
     save(hub_snapshot(hub_cache, "deepseek-ai/DeepSeek-V3.2"), fields(V32))
