@@ -9,12 +9,14 @@ from shared_ops.encoder.call import EncoderCall
 from shared_ops.runtime.checks import INDEX_DTYPES, check_int, check_is_tensor, check_tensor
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 _NO_WINDOW = (-1, -1)
 
 
 @forward_only
+@replayed
 def encoder_attention(
     q: torch.Tensor,
     k: torch.Tensor,

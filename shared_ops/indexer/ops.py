@@ -21,6 +21,7 @@ from shared_ops.runtime.checks import (
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 # One token's scores must fit in the scratch memory, with room to spare.
@@ -30,6 +31,7 @@ _FLOAT32 = (torch.float32,)
 
 
 @forward_only
+@replayed
 def quantize_e4m3(
     x: torch.Tensor, *, backend: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,6 +51,7 @@ def quantize_e4m3(
 
 
 @forward_only
+@replayed
 def quantize_index_queries(
     q: torch.Tensor, weights: torch.Tensor, *, backend: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -69,6 +72,7 @@ def quantize_index_queries(
 
 
 @forward_only
+@replayed
 def write_index_cache(
     k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *, backend: str | None = None
 ) -> None:
@@ -186,6 +190,7 @@ def topk_positions(
 
 
 @forward_only
+@replayed
 def indexer_topk(
     q: torch.Tensor,
     weights: torch.Tensor,

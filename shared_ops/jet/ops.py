@@ -18,10 +18,12 @@ from shared_ops.runtime.checks import check_dense_rows, check_tensor
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 
 
 @forward_only
+@replayed
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor,
     *, cu_seqlens: Tensor, state_slots: Tensor, has_state: Tensor, backend: str | None = None,
@@ -66,6 +68,7 @@ def _gated_delta_rule(
 
 
 @forward_only
+@replayed
 def dynamic_conv(
     x: Tensor, features: Tensor, weight: Tensor, bias: Tensor, state: Tensor,
     *, cu_seqlens: Tensor, state_slots: Tensor, has_state: Tensor, backend: str | None = None,
@@ -110,6 +113,7 @@ def _conv(
 
 
 @forward_only
+@replayed
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-5, *, backend: str | None = None
 ) -> Tensor:
@@ -138,6 +142,7 @@ def _gated_rms_norm(
 
 
 @forward_only
+@replayed
 def jet_core(
     projected: Tensor, weights: JetWeights, conv_state: Tensor, state: Tensor, batch: SequenceBatch,
     *, out: Tensor | None = None, backend: str | None = None,

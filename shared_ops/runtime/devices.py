@@ -21,7 +21,7 @@ class Gpu(NamedTuple):
 
 
 # Gluon's API moves between releases, so only these, which the tests compile for, are trusted.
-GLUON_RELEASES = ((3, 6), (3, 8), (3, 9))
+TRITON_RELEASES = ((3, 6), (3, 8), (3, 9))
 _INTERPRETER = Gpu(arch=0, multiprocessors=4, shared_memory=65_536)
 
 
@@ -91,7 +91,7 @@ def gluon_refusal(device: torch.device) -> str | None:
         return reason
     if triton_is_interpreted():
         return "Gluon has no interpreter"
-    if (version := triton_version()) and version not in GLUON_RELEASES:
-        known = ", ".join(f"{major}.{minor}" for major, minor in GLUON_RELEASES)
+    if (version := triton_version()) and version not in TRITON_RELEASES:
+        known = ", ".join(f"{major}.{minor}" for major, minor in TRITON_RELEASES)
         return f"it needs one of Triton {known}, and {version[0]}.{version[1]} is installed"
     return None

@@ -9,6 +9,7 @@ import triton
 from triton.runtime.jit import MockTensor, native_specialize_impl
 
 from shared_ops.runtime.devices import triton_is_interpreted
+from shared_ops.runtime.recording import launch_observer
 from shared_ops.runtime.usage import note_kernel
 
 T = TypeVar("T")
@@ -58,7 +59,10 @@ class Launcher:
             compiled = self._kernel.warmup(*general, grid=grid, **self._constants)
             self._compiled[key] = compiled
             note_kernel(compiled.name, compiled.hash)
-        compiled[(*grid, 1, 1)](*args, *self._constant_values)
+        launch, args = compiled[(*grid, 1, 1)], (*args, *self._constant_values)
+        launch(*args)
+        if observer := launch_observer.get():
+            observer(launch, args)
 
 
 @cache

@@ -16,12 +16,14 @@ from shared_ops.runtime.checks import (
 )
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
+from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
 from shared_ops.sparse_mla.backends import POSITIONS_TO_SLOTS, SPARSE_MLA_ATTENTION, WRITE_MLA_CACHE
 from shared_ops.sparse_mla.call import AttentionCall, SelectedRows
 
 
 @forward_only
+@replayed
 def sparse_mla_attention(
     q: torch.Tensor,
     kv: torch.Tensor,
@@ -144,6 +146,7 @@ def triton_bf16_mla_sparse_interface(
 
 
 @forward_only
+@replayed
 def write_mla_cache(
     latent: torch.Tensor,
     rope: torch.Tensor | None,
@@ -195,6 +198,7 @@ def _write(
 
 
 @forward_only
+@replayed
 def positions_to_slots(
     positions: torch.Tensor,
     block_table: torch.Tensor,

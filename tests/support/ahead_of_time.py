@@ -29,7 +29,7 @@ GPUS = {
 }
 _TENSOR_MEMORY_COLUMNS = 512
 _ROOT = Path(__file__).parents[2]
-TRITON_RELEASES = [f"{major}.{minor}" for major, minor in devices.GLUON_RELEASES]
+TRITON_RELEASES = [f"{major}.{minor}" for major, minor in devices.TRITON_RELEASES]
 
 
 class Launch(NamedTuple):

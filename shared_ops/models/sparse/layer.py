@@ -15,6 +15,9 @@ from shared_ops import (
     write_mla_cache,
 )
 from shared_ops.models.sparse.config import INNER_NORM_EPS
+from shared_ops.runtime.arithmetic import round_up
+
+_KEYS_GRANULE = 1024
 
 Rope = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
@@ -73,7 +76,8 @@ def select_keys(
     write_index_cache(k, cache, slots)
     return indexer_topk(
         *(q, weights, cache, tokens.block_table, tokens.request_ids, tokens.key_counts, topk),
-        max_keys=tokens.max_keys,
+        # Rounded, so that one decode step replays the call of the step before.
+        max_keys=round_up(tokens.max_keys, _KEYS_GRANULE),
         as_slots=as_slots,
         out=out,
     )
