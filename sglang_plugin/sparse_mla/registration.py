@@ -67,7 +67,7 @@ def request(server_args: Any) -> str | None:
 
 def configure(server_args: Any) -> None:
     model = options.model_config(server_args)
-    _check_platform(options.current(server_args).device)
+    check_platform(options.current(server_args).device, model.quantization)
     _settle_config(server_args, model.hf_config)
     plain = ("auto", "bf16", "bfloat16") if model.dtype == torch.bfloat16 else ("auto",)
     # SGLang's name for the 656-byte rows of fp8_ds_mla is fp8_e4m3.
@@ -100,11 +100,17 @@ def install() -> None:
     AttentionBackendRegistry.register(SPARSE_MLA_BACKEND, lambda *_: AttnForwardMethod.MLA)
 
 
-def _check_platform(device: str) -> None:
+def check_platform(device: str, quantization: str | None) -> None:
     if torch.version.hip or not (device == "cuda" or active_device()):
         found = "ROCm" if torch.version.hip else f"SGLang's {device} platform"
         raise ValueError(
             f"twinhull: {_FLAG} does not support {found}: it runs on CUDA and the twinhull platform"
+        )
+    # SGLang would load them all, and fail at the first expert.
+    if device == "cuda" and quantization == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        raise ValueError(
+            f"twinhull: {_FLAG} does not support fp8 weights on this GPU, because SGLang's fp8 "
+            "experts need sm89 or newer. Use a bf16 checkpoint, or vLLM"
         )
 
 
