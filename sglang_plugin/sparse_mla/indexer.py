@@ -43,7 +43,7 @@ class TwinhullIndexer(nn.Module):
         alt_stream: Any,
     ) -> None:
         super().__init__()
-        self.config, self.index_topk = config, index_topk
+        self.rope_dim, self.index_topk = rope_head_dim, index_topk
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
             return ReplicatedLinear(
@@ -80,7 +80,7 @@ class TwinhullIndexer(nn.Module):
         q, k, weights = self.wq_b(q_lora)[0], self.k_norm(self.wk(x)[0]), self.weights_proj(x)[0]
         backend = get_attn_backend()
         return select_keys(
-            *index_operands(q, k, weights, positions, self.rotary_emb, self.config),
+            *index_operands(q, k, weights, positions, self.rotary_emb, self.rope_dim),
             *(backend.index_cache(layer_id), forward_batch.out_cache_loc, backend.forward_metadata),
             topk=self.index_topk,
             as_slots=True,

@@ -18,10 +18,11 @@ def test_with_no_memory_flag(name):
     with serve(released.checkpoint(name), "--attention-backend", BACKEND, defaults={}) as server:
         answers = released.ask(server)
         assert_ran_in_graphs(server)
-        assert "Extended KV cache" in server.log()
-        fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
-        assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= server.usage()
+        log, usage = server.log(), server.usage()
     released.assert_close(name, answers)
+    assert "Extended KV cache" in log
+    fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= usage
 
 
 def test_on_an_a100s_path_with_no_backend_flag(name, tmp_path):

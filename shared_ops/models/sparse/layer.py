@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -45,18 +44,19 @@ def index_operands(
     weights: torch.Tensor,
     positions: torch.Tensor,
     rope: Rope,
-    config: Any,
+    rope_width: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The e4m3 queries, their weights and the keys, from the indexer's projections.
 
     Overwrites q [tokens, heads × dim] and the normed k [tokens, dim]. The model also scales the
     weights by positive constants, which changes no selection.
     """
-    q = q.unflatten(-1, (-1, config.index_head_dim))
-    parts = q[..., : config.qk_rope_head_dim], k[:, None, : config.qk_rope_head_dim]
-    # An engine's rope may work in place, and the copy is then skipped.
+    q = q.unflatten(-1, (-1, k.shape[-1]))
+    parts = q[..., :rope_width], k[:, None, :rope_width]
     for part, turned in zip(parts, rope(positions, *parts), strict=True):
-        part.copy_(turned.reshape(part.shape))
+        # An engine's rope may work in place, and torch may refuse to copy a view onto itself.
+        if torch.compiler.is_compiling() or turned.data_ptr() != part.data_ptr():
+            part.copy_(turned.reshape(part.shape))
     return *quantize_index_queries(q, weights), k
 
 
