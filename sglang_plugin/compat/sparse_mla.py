@@ -1,6 +1,7 @@
 """Taking SGLang's DeepSeek sparse attention off DeepGEMM and FlashMLA."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sglang_plugin.compat.hooks import around
@@ -63,6 +64,44 @@ def draft_with_our_backend(
     return create(self, backend_name, backend_map, error_template, stamps_children)
 
 
+@around(
+    "model_loader.loader:ShardedStateLoader._load_sharded_state_files",
+    *("self", "model", "model_config", "local_model_path", "padded_weights"),
+)
+def load_a_tied_table_twice(
+    load: Callable[..., None],
+    self: Any,
+    model: Any,
+    model_config: Any,
+    local_model_path: str,
+    padded_weights: dict,
+) -> None:
+    """A state saved with a tied head holds one table, where our model keeps two.
+
+    Applied only in workers of our backend. Remove when SGLang unties a head that a checkpoint has.
+    """
+    from safetensors import safe_open
+
+    from shared_ops.models.checkpoint import EMBEDDING
+
+    def load_files() -> None:
+        load(self, model, model_config, local_model_path, padded_weights)
+
+    if not model_config.hf_config.tie_word_embeddings or model.pp_group.world_size > 1:
+        return load_files()
+    files = Path(local_model_path).glob(self.pattern.format(rank="*", part="*"))
+    if any(EMBEDDING in safe_open(file, "pt").keys() for file in files):  # noqa: SIM118
+        return load_files()
+    embedding, head = model.get_embed_and_head()
+    own, embedding.data = embedding.data, head.data  # SGLang then asks for the head alone
+    try:
+        load_files()
+    finally:
+        embedding.data = own
+    own.copy_(head.data)
+    model.checked_load.head_is_embedding = True
+
+
 def extend_model(architecture: str, extension: type) -> None:
     """Puts `extension` among the bases of a registered model, whose name stays.
 
@@ -79,4 +118,4 @@ def extend_model(architecture: str, extension: type) -> None:
 
 
 LAUNCHER_HOOKS = (keep_the_cache_dtype, choose_no_dsa_kernels)
-WORKER_HOOKS = (use_our_indexer, draft_with_our_backend)
+WORKER_HOOKS = (use_our_indexer, draft_with_our_backend, load_a_tied_table_twice)

@@ -51,6 +51,24 @@ def test_a_tied_head_may_be_left_out():
     fields.assert_served_as_transformers(folder, lambda prompt: start_and_score(folder, prompt))
 
 
+def save_state(runner, folder, tables):
+    from sglang.srt.model_loader.loader import ShardedStateLoader
+
+    if tables == 1:  # as SGLang's own model has it
+        runner.model.lm_head = runner.model.model.embed_tokens
+    ShardedStateLoader.save_model(runner.model, str(folder))
+
+
+@pytest.mark.parametrize("tables", [1, 2])
+def test_a_tied_models_sharded_state_loads(tables):
+    folder, flags = faults.tied_folder(), (*FLAGS, "--load-format", "sharded_state")
+    saved = folder_of(faults.CONFIG | {"tie_word_embeddings": True}, {})
+    with_runner(folder, save_state, saved, tables, flags=FLAGS)
+    fields.assert_served_as_transformers(
+        folder, lambda p: with_runner(saved, score, p, flags=flags)
+    )
+
+
 def update_and_score(runner, prompt, broken):
     tensors = list(random_tensors(faults.CONFIG).items())
     for start in range(0, len(tensors), 7):  # which parts some of the fused matrices

@@ -47,7 +47,7 @@ class CheckedLoad:
         self._config, self._layers, self._experts = config, layers, experts
         self._quantized = quantized
         self._shapes = self._shapes_of(config)
-        self._head_is_embedding = False
+        self.head_is_embedding = False
         # Read now, because an engine repacks its parameters once they are loaded.
         self._parameters: dict[str, set[str] | None] = _parameter_suffixes(model, converts)
 
@@ -70,15 +70,15 @@ class CheckedLoad:
     def _with_tied_head(self, tensors: Tensors, whole: bool) -> Tensors:
         """As in transformers, a head in the checkpoint wins over `tie_word_embeddings`."""
         if whole:
-            self._head_is_embedding = self._config.tie_word_embeddings
+            self.head_is_embedding = self._config.tie_word_embeddings
         embedding = None
         for name, tensor in tensors:
             if name == HEAD:
-                self._head_is_embedding = False
-            elif name == EMBEDDING and self._head_is_embedding:
+                self.head_is_embedding = False
+            elif name == EMBEDDING and self.head_is_embedding:
                 embedding = tensor.clone()  # a streaming loader reuses its buffer
             yield name, tensor
-        if embedding is not None and self._head_is_embedding:
+        if embedding is not None and self.head_is_embedding:
             yield HEAD, embedding
 
     def _is_unused(self, name: str) -> bool:
