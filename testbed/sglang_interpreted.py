@@ -20,7 +20,7 @@ if __name__ == "__main__":
     resolve_name("sglang.srt.plugins:load_plugins")()
     # For an XPU, SGLang has these kernels in Triton.
     resolve_name("sglang.kernels.ops.speculative.spec_tree")._is_xpu = True
-    resolve_name("sglang_plugin.sparse_mla.speculation")._has_speculation_kernels = lambda: True
+    resolve_name("sglang_plugin.sparse_mla.speculation").OFFERED = True
     platform = resolve_name("sglang.srt.platforms").current_platform
     platform.supports_speculative_algorithm = lambda algorithm: True
     resolve_name("torch.cuda").synchronize = lambda: None

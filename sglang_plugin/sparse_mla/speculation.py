@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from sglang_plugin.platforms.registration import active_device
+# The twinhull platform lacks SGLang's speculation kernels, and on CUDA this is untested.
+# The tests turn it on, under Triton's interpreter.
+OFFERED = False
 
 
 def allowed_options(args: Any, config: Any) -> dict[str, tuple[Any, ...]]:
@@ -10,7 +12,7 @@ def allowed_options(args: Any, config: Any) -> dict[str, tuple[Any, ...]]:
     if args.speculative_algorithm is None:
         return {}
     has_mtp = getattr(config, "num_nextn_predict_layers", 0) == 1 and config.num_hidden_layers > 1
-    if not has_mtp or not _has_speculation_kernels():
+    if not has_mtp or not OFFERED:
         return {"speculative_algorithm": (None,)}
     return {
         "speculative_algorithm": ("EAGLE", "NEXTN"),
@@ -23,8 +25,3 @@ def allowed_options(args: Any, config: Any) -> dict[str, tuple[Any, ...]]:
         "attn_dp_size": (None, 1),
         "pp_size": (1,),
     }
-
-
-def _has_speculation_kernels() -> bool:
-    """SGLang builds and verifies drafts in compiled kernels, which the twinhull platform lacks."""
-    return not active_device()

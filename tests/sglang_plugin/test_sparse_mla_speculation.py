@@ -1,13 +1,12 @@
-"""MTP through real SGLang: on the CPU in float32, and on its stock CUDA platform in graphs."""
+"""MTP through real SGLang, on the CPU in float32."""
 
 import pytest
 import torch
 
 from sglang_plugin.sparse_mla import speculation
 from testbed.cases import sparse_mla_mtp as mtp
-from testbed.cases.sparse_mla import FAMILIES, checkpoint
+from testbed.cases.sparse_mla import checkpoint
 from testbed.sglang_interpreted import InterpretedServer
-from testbed.sglang_server import SglangServer
 from tests.sglang_plugin.test_sparse_mla import BACKEND, FLAGS, FLOAT32, backends_of
 
 pytestmark = pytest.mark.slow
@@ -39,27 +38,12 @@ def test_mtp_matches_transformers():
         assert backends_of(server) == {"reference"}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("family", "cache"), [*zip(FAMILIES, ("auto", "fp8_e4m3"), strict=True)])
-def test_mtp_in_cuda_graphs(family, cache):
-    flags = (*FLAGS, *MTP, "--kv-cache-dtype", cache, "--decode-log-interval", 1)
-    prompts = mtp.BATCH
-    with SglangServer(mtp.checkpoint(family), *flags, gpu=True, stock=True) as server:
-        compiled = server.kernels()
-        answers = server.generate(prompts, 64)
-        assert_some_drafts_accepted(server, prompts, 64)
-        assert backends_of(server) <= {"triton", "hopper"}
-        assert server.replayed_graphs()
-        assert server.kernels() == compiled
-    mtp.assert_close(family, answers, fp8_cache=cache != "auto")
-
-
 @on_cpu
 def test_other_speculation_is_refused_by_name(resolve, monkeypatch):
     model = mtp.checkpoint("glm_moe_dsa")
     with pytest.raises(ValueError, match="does not support --speculative-algorithm EAGLE"):
-        resolve(model, *BACKEND, *MTP)  # on the twinhull platform
-    monkeypatch.setattr(speculation, "_has_speculation_kernels", lambda: True)
+        resolve(model, *BACKEND, *MTP)
+    monkeypatch.setattr(speculation, "OFFERED", True)
     with pytest.raises(ValueError, match="does not support --speculative-algorithm EAGLE"):
         resolve(checkpoint("glm_moe_dsa"), *BACKEND, *MTP)  # which has no MTP layer
     with pytest.raises(ValueError, match="does not support --speculative-eagle-topk 2"):

@@ -1,13 +1,14 @@
-"""Speculative decoding through real vLLM: on the CPU in float32, and on a GPU in CUDA graphs."""
+"""Speculative decoding through real vLLM, on the CPU in float32."""
+
+from types import SimpleNamespace
 
 import pytest
 
 from testbed import vllm_interpreted
 from testbed.cases import sparse_mla_mtp as mtp
-from testbed.cases.sparse_mla import FAMILIES
 from testbed.vllm_engine import ON_GPU, Engine
 from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE
-from tests.vllm_plugin.test_sparse_mla_gpu import assert_ran_in_graphs
+from vllm_plugin.sparse_mla import speculation
 
 pytestmark = pytest.mark.slow
 
@@ -30,14 +31,9 @@ def test_mtp_matches_transformers():
         assert engine.usage() >= RAN_ON_REFERENCE
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("family", "cache"), [*zip(FAMILIES, ("auto", "fp8_ds_mla"), strict=True)])
-def test_mtp_in_cuda_graphs(family, cache):
-    options = OPTIONS | {"speculative_config": MTP, "kv_cache_dtype": cache}
-    with Engine(mtp.checkpoint(family), **options) as engine:
-        compiled = engine.kernels()
-        answers = engine.generate(mtp.BATCH, 64, False)
-        mtp.assert_some_drafts_accepted(*drafts(engine))
-        assert_ran_in_graphs(engine)
-        assert engine.kernels() == compiled
-    mtp.assert_close(family, answers, fp8_cache=cache != "auto")
+def test_it_is_refused_on_cuda(monkeypatch):
+    from vllm import platforms
+
+    monkeypatch.setitem(vars(platforms), "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    config = SimpleNamespace(speculative_config=SimpleNamespace(**MTP))
+    assert speculation.unsupported(config) == ["--speculative-config"]

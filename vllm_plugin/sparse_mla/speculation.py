@@ -19,6 +19,10 @@ _DRAFTS_OWN = (
 def unsupported(config: "VllmConfig") -> list[str]:
     if (spec := config.speculative_config) is None:
         return []
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda():  # it has been tested only under Triton's interpreter
+        return ["--speculative-config"]
     target, is_mtp = config.model_config, spec.method == "mtp"
     layers = getattr(target.hf_config, "num_nextn_predict_layers", 0)
     requested = {
