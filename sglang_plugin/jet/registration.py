@@ -29,7 +29,7 @@ _WINDOW_POOL_RATIO = 0.1
 _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(options.ATTENTION_FIELDS, (None, *_EXACT_BACKENDS)),
     "speculative_algorithm": (None,),
-    "quantization": (None, "fp8"),
+    "quantization": (None,),
     "pp_size": (1,),
     "attn_dp_size": (1,),
     "dcp_size": (1,),
@@ -44,7 +44,6 @@ _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "mamba_radix_cache_strategy": ("auto", "no_buffer"),
 }
 _ALLOWED_WITH_LORA: dict[str, tuple[Any, ...]] = {
-    "quantization": (None,),
     "lora_backend": ("csgmv",),
     "device": ("cuda",),
 }

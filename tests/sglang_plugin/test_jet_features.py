@@ -1,11 +1,10 @@
-"""Jet-Nemotron in SGLang with LoRA adapters, and with weights quantized as they load."""
+"""Jet-Nemotron in SGLang with LoRA adapters."""
 
 import pytest
 
 from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_adapters import write_adapters
 from testbed.sglang_server import SglangServer
-from tests.support.tensors import needs_hopper
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -24,15 +23,3 @@ def test_two_adapters_and_the_base_model_in_one_batch(tmp_path):
         assert server.usage() == {("jet_core", "triton")}
         assert server.replayed_graphs()
     jet.assert_each_follows_its_own(answers, merged)
-
-
-@needs_hopper
-def test_fp8_weights_at_the_2bs_widths(tmp_path):
-    folder = jet.write_2b_widths(tmp_path)
-    flags = ("--quantization", "fp8", *LOG_EVERY_STEP)
-    env = {"USE_TRITON_W8A8_FP8_KERNEL": "1"}  # needs no compiled library
-    with SglangServer(folder, *flags, gpu=True, stock=True, env=env) as server:
-        answers = server.generate(jet.WIDE_PROMPTS, jet.NEW_TOKENS, True)
-        assert server.usage() == {("jet_core", "hopper")}  # the fused MLP takes 16-bit weights
-        assert server.replayed_graphs()
-    print("error:", jet.assert_reproduces_in_fp8(answers, folder, "cuda"))

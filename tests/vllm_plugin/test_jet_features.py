@@ -1,11 +1,10 @@
-"""Jet-Nemotron in vLLM with LoRA adapters, and with weights quantized as they load."""
+"""Jet-Nemotron in vLLM with LoRA adapters."""
 
 import pytest
 
 from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_adapters import write_adapters
 from testbed.vllm_engine import Engine, EngineError, _answer
-from tests.support.tensors import needs_hopper
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -42,27 +41,3 @@ def test_two_adapters_and_the_base_model_in_one_batch(tmp_path):
         with pytest.raises(EngineError, match=r"but received .*kernel_generator\.w2"):
             engine.call(_add_adapter, refused)
     jet.assert_each_follows_its_own(answers, merged)
-
-
-def _projection_bytes(llm):
-    def sizes(model):
-        weights = [getattr(module, "weight", None) for module in model.model.layers.modules()]
-        return {w.element_size() for w in weights if w is not None and w.dim() == 2}
-
-    return llm.apply_model(sizes)[0]
-
-
-def _reload(llm):
-    llm.collective_rpc("reload_weights")
-
-
-@needs_hopper
-def test_fp8_weights_at_the_2bs_widths(tmp_path):
-    folder = jet.write_2b_widths(tmp_path)
-    with Engine(folder, quantization="fp8_per_tensor", max_model_len=2048, **OPTIONS) as engine:
-        assert engine.call(_projection_bytes) == {1}
-        with pytest.raises(EngineError, match="cannot be updated once quantized"):
-            engine.call(_reload)
-        answers = engine.generate(jet.WIDE_PROMPTS, jet.NEW_TOKENS)
-        assert engine.usage() == {("jet_core", "hopper")}
-    print("error:", jet.assert_reproduces_in_fp8(answers, folder, "cuda"))
