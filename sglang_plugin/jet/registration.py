@@ -30,6 +30,8 @@ _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(options.ATTENTION_FIELDS, (None, *_EXACT_BACKENDS)),
     "speculative_algorithm": (None,),
     "quantization": (None,),
+    "enable_lora": (None, False),
+    "lora_paths": (None, []),
     "pp_size": (1,),
     "attn_dp_size": (1,),
     "dcp_size": (1,),
@@ -42,10 +44,6 @@ _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "offload_group_size": (-1, 0),
     "mamba_radix_cache_strategy": ("auto", "no_buffer"),
-}
-_ALLOWED_WITH_LORA: dict[str, tuple[Any, ...]] = {
-    "lora_backend": ("csgmv",),
-    "device": ("cuda",),
 }
 
 
@@ -89,8 +87,6 @@ def configure(server_args: Any) -> None:
     _choose_attention(server_args)
     try:
         options.refuse_options(server_args, _NAME, _ALLOWED_OPTIONS)
-        if server_args.enable_lora or server_args.lora_paths:
-            options.refuse_options(server_args, f"{_NAME} with LoRA", _ALLOWED_WITH_LORA)
         _check_config(server_args)
         options.keep_only_decode_graphs(server_args, _NAME)
     except ValueError as refusal:

@@ -170,14 +170,6 @@ def assert_reproduces_in_bf16(answers, folder=TINY, device="cpu"):
     return _assert_within_twice(own_error, answers, references)
 
 
-def assert_each_follows_its_own(answers, folders):
-    """Each bf16 answer is its own checkpoint's, and could not pass for another's."""
-    for answer, own in zip(answers, folders, strict=True):
-        _, error = assert_reproduces_in_bf16([answer], own)
-        for other in set(folders) - {own}:
-            assert logprob_errors(answer, model_logprobs(other, answer.sequence)).mean() > 4 * error
-
-
 def _distance(answers, references, others):
     """The worst and the mean gap between two sets of log-probabilities, at the answers' tokens."""
     gaps = [

@@ -27,14 +27,13 @@ WAY_OUT = "TWINHULL_JET_NEMOTRON=off serves SGLang's own model instead, which is
         ("--rl-on-policy-target", "fsdp"),
         ("--cpu-offload-gb", 1),
         ("--offload-group-size", 2),
-        ("--lora-backend", "triton", "--enable-lora"),
+        ("--enable-lora",),
+        ("--lora-paths", "name=folder"),
     ],
     ids=lambda flags: flags[0],
 )
 def test_a_refusal_names_the_option_and_the_way_out(resolve, flags):
-    with pytest.raises(
-        ValueError, match=f"Jet-Nemotron.* does not support.* {flags[0]}.*{WAY_OUT}"
-    ):
+    with pytest.raises(ValueError, match=f"Jet-Nemotron does not support.* {flags[0]}.*{WAY_OUT}"):
         resolve(jet.TINY, *flags)
 
 
@@ -71,3 +70,10 @@ def test_a_platforms_own_backend_is_replaced(resolve, monkeypatch, filled_in, fl
     monkeypatch.setattr(registration, "configure", configure_after_the_platform)
     args = resolve(jet.TINY, *flags)
     assert {getattr(args, field) for field in filled_in} == {"torch_native"}
+
+
+def test_fp8_is_refused_on_any_platform(resolve, monkeypatch):
+    # The CPU platform would refuse it first.
+    monkeypatch.setattr("sglang_plugin.platforms.registration.configure", lambda args: None)
+    with pytest.raises(ValueError, match=f"Jet-Nemotron .* --quantization fp8.*{WAY_OUT}"):
+        resolve(jet.TINY, "--quantization", "fp8")

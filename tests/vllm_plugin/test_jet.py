@@ -265,8 +265,14 @@ def test_a_missing_tensor_is_named(tmp_path):
         ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
         ({"hf_overrides": {"layer_types": ["attn"] * 4}}, "layer_types without a jet layer"),
         ({"offload_group_size": 2}, "--offload-group-size"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"quantization": "fp8_per_tensor"}, "--quantization fp8_per_tensor"),
     ],
 )
-def test_a_refusal_names_its_cause(options, named):
+def test_a_refusal_names_its_cause(options, named, monkeypatch):
+    from vllm.platforms import current_platform
+
+    # The CPU platform would refuse quantization first.
+    monkeypatch.setattr(type(current_platform), "verify_quantization", lambda *args: None)
     with pytest.raises(ValueError, match=f"Jet-Nemotron does not support .*{named}"):
         engine_config(jet.TINY, **options)

@@ -40,11 +40,11 @@ def _configure(config: "VllmConfig") -> None:
 def _unsupported_options(config: "VllmConfig") -> list[str]:
     from vllm import envs
 
-    method, lora = config.model_config.quantization, config.lora_config
+    method = config.model_config.quantization
     requested = {
         "--speculative-config": config.speculative_config is not None,
         f"--quantization {method}": method is not None,
-        "--fully-sharded-loras": lora is not None and lora.fully_sharded_loras,
+        "--enable-lora": config.lora_config is not None,
         "layer_types without a jet layer": not config.model_config.hf_config.linear_layer_ids,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
