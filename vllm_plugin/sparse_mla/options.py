@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from shared_ops.models.families import families, family_of
+from shared_ops.models.families import DEEPSEEK_V32, GLM_5, families, family_of
 from vllm_plugin import discovery, names
 from vllm_plugin.sparse_mla import speculation
 
@@ -15,6 +15,8 @@ PAGE_MULTIPLE = 16
 _FP8_ALIASES = ("fp8", "fp8_e4m3")  # as vLLM's FlashMLA backend reads them
 # Kept on the transformers config, which every worker receives.
 _CONFIGURED = "twinhull_sparse_mla"
+# The other families' caches and layers differ, so each of `_serving_features` needs its own work.
+_HAVE_SERVING_FEATURES = (DEEPSEEK_V32, GLM_5)
 
 
 def is_configured(model: "ModelConfig") -> bool:
@@ -64,10 +66,6 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         "--pipeline-parallel-size above the number of layers": (
             parallel.pipeline_parallel_size > model.hf_config.num_hidden_layers
         ),
-        "--enable-lora": config.lora_config is not None,
-        "--kv-transfer-config": config.kv_transfer_config is not None,
-        "--kv-offloading-size": cache.kv_offloading_size is not None,
-        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-dbo or --ubatch-size": parallel.use_ubatching,
         "--model-impl transformers": model.model_impl == "transformers",
@@ -80,4 +78,25 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         "VLLM_MLA_DISABLE": not model.use_mla,
     }
     refused = [option for option, is_requested in requested.items() if is_requested]
-    return refused + speculation.unsupported(config)
+    family = family_of(model.hf_config, "sparse_mla")
+    if family and family not in _HAVE_SERVING_FEATURES:
+        return refused + [f"{option} with {family.name}" for option in _serving_features(config)]
+    return refused + speculation.unsupported(config) + _untested(config)
+
+
+def _untested(config: "VllmConfig") -> list[str]:
+    served = ("--speculative-config", "--data-parallel-size")
+    return [option for option in _serving_features(config) if option not in served]
+
+
+def _serving_features(config: "VllmConfig") -> list[str]:
+    parallel = config.parallel_config
+    requested = {
+        "--speculative-config": config.speculative_config is not None,
+        "--enable-lora": config.lora_config is not None,
+        "--kv-transfer-config": config.kv_transfer_config is not None,
+        "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+    }
+    return [option for option, is_requested in requested.items() if is_requested]
