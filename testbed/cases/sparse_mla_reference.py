@@ -38,17 +38,28 @@ def round_to_fp8(x):
     return (x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale
 
 
+def butterfly(x):
+    """The fast Walsh-Hadamard transform of each row, scaled to keep its length."""
+    rows, half = x.double(), 1
+    while half < x.shape[-1]:
+        low, high = rows.unflatten(-1, (-1, 2, half)).unbind(-2)
+        rows, half = torch.stack((low + high, low - high), -2).flatten(-3), 2 * half
+    return (rows * half**-0.5).to(x.dtype)
+
+
 class _Fp8Indexer(TorchFunctionMode):
     """Rounds the operands of an indexer's first product; the second weighs the heads."""
 
-    def __init__(self, topk, unsettled):
+    def __init__(self, topk, unsettled, rotated):
         super().__init__()
-        self.topk, self.unsettled = topk, unsettled
+        self.topk, self.unsettled, self.rotated = topk, unsettled, rotated
         self.q = self.k = None
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.matmul and self.q is None:
             self.q, self.k = args[0], args[1].mT
+            if self.rotated:
+                self.q, self.k = butterfly(self.q), butterfly(self.k)
             args = round_to_fp8(self.q), round_to_fp8(self.k).mT
         elif function is torch.matmul and self.unsettled is not None:
             weights = args[0][0, :, 0]
@@ -85,13 +96,14 @@ def load(folder, dtype=torch.float32, **changes):
     )
 
 
-def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False):
+def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False, rotated=False):
     """`fp8_cache` rounds latent rows as fp8_ds_mla does, and `fp8_inputs` rounds what enters a
-    projection as block-fp8 products do. The indexer's operands are always rounded."""
+    projection as block-fp8 products do. The indexer's operands are always rounded, and if
+    `rotated`, after a Hadamard rotation."""
     loaded.unsettled = None
     for name, module in loaded.named_modules():
         if name.endswith(".indexer"):
-            _quantize_indexer(loaded, module)
+            _quantize_indexer(loaded, module, rotated)
         if fp8_cache and name.endswith("kv_a_layernorm"):
             module.register_forward_hook(lambda module, args, x: _round_blocks(x))
         if fp8_inputs and name.endswith(_FP8_PRODUCTS):
@@ -103,11 +115,11 @@ def _round_blocks(x):
     return round_to_fp8(x.unflatten(-1, (-1, FP8_BLOCK))).flatten(-2)
 
 
-def _quantize_indexer(owner, indexer):
+def _quantize_indexer(owner, indexer, rotated):
     exact = indexer.forward
 
     def forward(*args, **kwargs):
-        with _Fp8Indexer(indexer.index_topk, owner.unsettled) as mode:
+        with _Fp8Indexer(indexer.index_topk, owner.unsettled, rotated) as mode:
             selection = exact(*args, **kwargs)
         assert mode.q is not None, "transformers' indexer no longer calls torch.matmul"
         return selection
