@@ -9,6 +9,7 @@ WORKER_ROLES = ("scheduler", "encoder")
 FRONTEND_ROLE = "tokenizer"
 
 callbacks: list[Callable[[Any, str], None]] = []  # called with the arguments and the role
+_published: list[Any] = []
 
 
 @around("runtime_context:publish", "server_args", "role", "hf_config", "ranks")
@@ -19,6 +20,7 @@ def announce_process(publish: Callable[..., Any], server_args: Any, **kwargs: An
     Remove when SGLang calls general plugins back as a process starts.
     """
     context = publish(server_args, **kwargs)
+    _published[:] = [server_args]
     for callback in callbacks:
         callback(server_args, kwargs["role"])
     return context
@@ -34,6 +36,11 @@ def leave_note(server_args: Any, feature: str) -> None:
 def has_note(server_args: Any, feature: str) -> bool:
     decisions = getattr(server_args, "_resolved_overrides", None) or ()
     return any(source == f"twinhull:{feature}" for source, _ in decisions)
+
+
+def published_note(feature: str) -> bool:
+    """`has_note`, for this process's arguments. False before it has any."""
+    return any(has_note(server_args, feature) for server_args in _published)
 
 
 HOOKS = (announce_process,)

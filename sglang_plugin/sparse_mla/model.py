@@ -10,7 +10,7 @@ from torch import nn
 
 from sglang_plugin.compat.sparse_mla import extend_model
 from shared_ops.models.checkpoint import Tensors
-from shared_ops.models.families import families
+from shared_ops.models.families import DEEPSEEK_V32, GLM_5
 from shared_ops.models.sparse.checkpoint import CheckedDraftLoad, CheckedLoad
 from shared_ops.models.sparse.layer import set_latent_norm_eps
 
@@ -74,8 +74,11 @@ def _converts_as_it_loads(name: str, module: nn.Module) -> bool:
 
 
 def check_the_models() -> None:
-    served = (name for family in families("sparse_mla") for name in family.architectures)
-    for architecture in (*served, "DeepseekV3ForCausalLM"):
+    for architecture in (
+        *DEEPSEEK_V32.architectures,
+        *GLM_5.architectures,
+        "DeepseekV3ForCausalLM",
+    ):
         extend_model(architecture, CheckedModel)
     for architecture in ("DeepseekV3ForCausalLMNextN", "GlmMoeDsaForCausalLMNextN"):
         extend_model(architecture, CheckedDraft)

@@ -2,49 +2,40 @@
 
 import json
 from copy import deepcopy
-from typing import Any
+from importlib import import_module
+from typing import Any, Protocol, cast
 
 import torch
 
 from sglang_plugin import options
+from sglang_plugin.compat import startup
 from sglang_plugin.compat.hooks import apply_hooks
-from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS, WORKER_HOOKS
+from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
-from sglang_plugin.sparse_mla import speculation
-from shared_ops.models.families import family_of
+from sglang_plugin.sparse_mla.allowed import Allowed, allowed_options
+from shared_ops.models.families import FAMILIES, Family, family_of
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
 
-_ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(options.ATTENTION_FIELDS, (None, SPARSE_MLA_BACKEND)),
-    "dsa_prefill_backend": (None,),
-    "dsa_decode_backend": (None,),
-    "dcp_size": (1,),
-    "enable_prefill_cp": (False,),
-    "enable_dsa_cache_layer_split": (False,),
-    "enable_kv_cache_sharding": (False,),
-    "enable_unified_memory": (False,),
-    "enable_hisparse": (False,),
-    "enable_fp4_indexer": (False,),
-    "enable_dsa_fp4_indexer": (False,),
-    "enable_flashindexer": (False,),
-    "enable_return_indexer_topk": (False,),
-    "indexer_kv_cache_dtype": (None,),
-    "enable_two_batch_overlap": (False,),
-    "enable_deterministic_inference": (False,),
-    "rl_on_policy_target": (None,),
-    "enable_lora": (None, False),
-    "lora_paths": (None, []),
-    "model_impl": ("auto", "sglang"),
-    # These move pages to another memory, or to another server.
-    "disaggregation_mode": ("null",),
-    "enable_hierarchical_cache": (False,),
-    "hicache_storage_backend": (None,),
-    "enable_unified_cache_external_linker": (False,),
-    "enable_lmcache": (False,),
-    "enable_flexkv": (False,),
+# Each family's model type, and the module that is its `Glue`.
+GLUE = {
+    "deepseek_v32": "sglang_plugin.sparse_mla.family",
+    "glm_moe_dsa": "sglang_plugin.sparse_mla.family",
 }
+
+
+class Glue(Protocol):
+    """What a family adds to the flag. Importing its module must import little."""
+
+    def configure(self, server_args: Any) -> Allowed:
+        """In the launcher: set its defaults, and return its changes to `allowed_options`."""
+
+    def install(self) -> None:
+        """In a worker that serves it: put its models and hooks in place."""
+
+    def create_backend(self, runner: Any) -> Any:
+        """Its attention backend, for SGLang's model runner."""
 
 
 def declare() -> None:
@@ -59,23 +50,24 @@ def request(server_args: Any) -> str | None:
         return _FLAG
     # SGLang's own sparse backend cannot run on our platform.
     if named == {None} and active_device() and options.architectures(server_args):
-        return (
-            _FLAG if family_of(options.model_config(server_args).hf_config, "sparse_mla") else None
-        )
+        return _FLAG if _served_family(options.model_config(server_args).hf_config) else None
     return None
+
+
+def _served_family(config: Any) -> Family | None:
+    family = family_of(config)
+    return family if family and family.model_type in GLUE else None
 
 
 def configure(server_args: Any) -> None:
     model = options.model_config(server_args)
     check_platform(options.current(server_args).device, model.quantization)
-    _settle_config(server_args, model.hf_config)
-    plain = ("auto", "bf16", "bfloat16") if model.dtype == torch.bfloat16 else ("auto",)
-    # SGLang's name for the 656-byte rows of fp8_ds_mla is fp8_e4m3.
-    allowed = {**_ALLOWED_OPTIONS, "kv_cache_dtype": (*plain, "fp8_e4m3")}
-    allowed |= speculation.allowed_options(options.current(server_args), model.hf_config)
+    family = _settle_config(server_args, model.hf_config)
     options.decide(
         server_args, attention_backend=server_args.attention_backend or SPARSE_MLA_BACKEND
     )
+    startup.leave_note(server_args, family.model_type)
+    allowed = allowed_options(model) | _glue(family.model_type).configure(server_args)
     options.refuse_options(server_args, _FLAG, allowed)
     options.keep_only_decode_graphs(server_args, _FLAG)
     if model.dtype == torch.float32:  # only the reference operators take it
@@ -90,14 +82,26 @@ def install() -> None:
         AttnForwardMethod,
     )
 
-    from sglang_plugin.sparse_mla.backend import SparseMlaBackend
-    from sglang_plugin.sparse_mla.model import check_the_models
-
-    apply_hooks(LAUNCHER_HOOKS + WORKER_HOOKS)
-    check_the_models()
-    register_attention_backend(SPARSE_MLA_BACKEND)(SparseMlaBackend)
+    apply_hooks(LAUNCHER_HOOKS)
+    register_attention_backend(SPARSE_MLA_BACKEND)(_create_backend)
     # A backend without a handler gets dense attention in prefill.
     AttentionBackendRegistry.register(SPARSE_MLA_BACKEND, lambda *_: AttnForwardMethod.MLA)
+    for glue in _served_glue():
+        glue.install()
+
+
+def _glue(model_type: str) -> Glue:
+    return cast(Glue, import_module(GLUE[model_type]))
+
+
+def _served_glue() -> list[Glue]:
+    """That of the family which the launcher found. `twinhull doctor` has none, and tries all."""
+    served = [kind for kind in GLUE if startup.published_note(kind)]
+    return list(dict.fromkeys(map(_glue, served or GLUE)))
+
+
+def _create_backend(runner: Any) -> Any:
+    return _served_glue()[0].create_backend(runner)
 
 
 def check_platform(device: str, quantization: str | None) -> None:
@@ -114,11 +118,12 @@ def check_platform(device: str, quantization: str | None) -> None:
         )
 
 
-def _settle_config(server_args: Any, config: Any) -> None:
+def _settle_config(server_args: Any, config: Any) -> Family:
     """Each worker reads the config anew, so what was completed travels as an override."""
-    if not (family := family_of(config, "sparse_mla")):
+    if not (family := _served_family(config)):
+        names = ", ".join(family.name for family in FAMILIES if family.model_type in GLUE)
         raise ValueError(
-            f"twinhull: {_FLAG} serves DeepSeek V3.2 and GLM-5 models, which have an indexer; "
+            f"twinhull: {_FLAG} serves models that have an indexer ({names}); "
             f"this {config.architectures[0]} is not one"
         )
     overrides = json.loads(options.current(server_args).json_model_override_args)
@@ -129,3 +134,4 @@ def _settle_config(server_args: Any, config: Any) -> None:
         field: value for field, value in vars(config).items() if before.get(field) != value
     }
     options.decide(server_args, json_model_override_args=json.dumps(overrides))
+    return family
