@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from shared_ops.hybrid import *  # noqa: F403
     from shared_ops.indexer.ops import *  # noqa: F403
     from shared_ops.jet import *  # noqa: F403
+    from shared_ops.mhc.ops import *  # noqa: F403
+    from shared_ops.pooling.call import PoolState as PoolState
+    from shared_ops.pooling.ops import *  # noqa: F403
+    from shared_ops.rope.ops import *  # noqa: F403
     from shared_ops.sparse_mla.ops import *  # noqa: F403
 
 _EXPORTS = {
@@ -32,6 +36,10 @@ _EXPORTS = {
     ),
     "encoder": ("encoder_attention",),
     "jet": ("dynamic_conv", "gated_delta_rule", "gated_rms_norm"),
+    "mhc.ops": ("mhc_head", "mhc_post", "mhc_pre"),
+    "pooling.call": ("PoolState",),
+    "pooling.ops": ("gated_pool", "pools_to_tokens"),
+    "rope.ops": ("apply_rope",),
     "hybrid": (
         "JetBlockConfig",
         "JetNemotronConfig",

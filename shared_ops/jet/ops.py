@@ -14,7 +14,12 @@ from shared_ops.jet.call import (
     SequenceBatch,
     projection_layout,
 )
-from shared_ops.runtime.checks import check_dense_rows, check_tensor
+from shared_ops.runtime.checks import (
+    check_dense_rows,
+    check_not_empty,
+    check_positive,
+    check_tensor,
+)
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
@@ -95,7 +100,7 @@ def dynamic_conv(
     taps = channels * (state.shape[2] + 1)
     check_tensor("weight", weight, (taps, features.shape[1]), same, device)
     check_tensor("bias", bias, (taps,), FLOAT_DTYPES, device)
-    _check_not_empty("weight", weight)
+    check_not_empty("weight", weight)
     SequenceBatch(cu_seqlens, state_slots, has_state).check(device)
     out = x.new_empty(x.shape)
     _conv(x, features, weight, bias, state, cu_seqlens, state_slots, has_state, out, backend)
@@ -128,7 +133,7 @@ def gated_rms_norm(
     check_tensor("x", x, ("tokens", "heads", "V"), FLOAT_DTYPES)
     check_tensor("gate", gate, tuple(x.shape), (x.dtype,), x.device)
     check_tensor("weight", weight, (x.shape[2],), FLOAT_DTYPES, x.device)
-    _check_eps(eps)
+    check_positive("eps", eps)
     out = x.new_empty(x.shape)
     _gated_rms_norm(x, gate, weight, float(eps), out, backend)
     return out
@@ -165,12 +170,12 @@ def jet_core(
     check_tensor("conv_state", conv_state, (slots, channels, "W - 1"), FLOAT_DTYPES, device)
     taps = channels * (conv_state.shape[2] + 1)
     check_tensor("taps_weight", weights.taps_weight, (taps, "R"), same, device)
-    _check_not_empty("taps_weight", weights.taps_weight)
+    check_not_empty("taps_weight", weights.taps_weight)
     check_tensor("taps_bias", weights.taps_bias, (taps,), FLOAT_DTYPES, device)
     check_tensor("a_log", weights.a_log, (heads,), FLOAT_DTYPES, device)
     check_tensor("dt_bias", weights.dt_bias, (heads,), FLOAT_DTYPES, device)
     check_tensor("norm_weight", weights.norm_weight, (value_dim,), FLOAT_DTYPES, device)
-    _check_eps(weights.norm_eps)
+    check_positive("eps", weights.norm_eps)
     batch.check(device)
     if out is None:
         out = projected.new_empty(tokens, channels)
@@ -244,14 +249,9 @@ def prepare_swiglu(weight: Tensor) -> float:
 
 def _check_swiglu_weight(weight: Tensor) -> None:
     check_tensor("weight", weight, ("2 · inner", "hidden"), FLOAT_DTYPES)
-    _check_not_empty("weight", weight)
+    check_not_empty("weight", weight)
     if weight.shape[0] % 2:
         raise ValueError(f"weight must have as many up rows as gate rows; got {len(weight)} in all")
-
-
-def _check_not_empty(name: str, weight: Tensor) -> None:
-    if weight.numel() == 0:
-        raise ValueError(f"{name} must not be empty; got shape {list(weight.shape)}")
 
 
 def _check_state(state: Tensor, shape: tuple[int | str, ...], device: torch.device) -> None:
@@ -259,10 +259,3 @@ def _check_state(state: Tensor, shape: tuple[int | str, ...], device: torch.devi
     check_dense_rows("state", state)
     if 0 in state.shape[1:]:
         raise ValueError(f"state must have heads, V and K of at least 1; got {list(state.shape)}")
-
-
-def _check_eps(eps: float) -> None:
-    if isinstance(eps, bool) or not isinstance(eps, int | float):
-        raise TypeError(f"eps must be a number; got {type(eps).__name__}")
-    if not 0 < eps < math.inf:
-        raise ValueError(f"eps must be positive; got {eps}")

@@ -1,39 +1,21 @@
 """The Jet operators in plain PyTorch. They compute in float32, a bounded piece at a time."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shared_ops.jet.call import ConvCall, CoreCall, DeltaRuleCall
+from shared_ops.runtime.torch_helpers import initial_state, pieces, rms_norm, unit_length
 
 _CHUNK = 64  # tokens that the delta rule solves together
 _PIECE = 256  # tokens whose taps, or other float32 copies, exist at once
 _MLP_PIECE = 1024  # tokens, and rows of the weight
 
 
-def _pieces(rows: slice, size: int) -> Iterator[slice]:
-    return (slice(i, min(i + size, rows.stop)) for i in range(rows.start, rows.stop, size))
-
-
-def _initial(pool: Tensor, slot: int, resumes: bool) -> Tensor:
-    return (pool[slot] if resumes else torch.zeros_like(pool[slot])).float()
-
-
-def _inverse_root(squares: Tensor, eps: float) -> Tensor:
-    """NaN where the squares overflowed: zero would pass for an answer."""
-    return (squares + eps).rsqrt() + squares * 0
-
-
-def _unit(x: Tensor) -> Tensor:
-    return x * _inverse_root(x.square().sum(-1, keepdim=True), 1e-6)
-
-
 def _delta_chunk(inputs: tuple[Tensor, ...], state: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs and the new state after some tokens' q, k, v, g and beta."""
     q, k, v, g, beta = (x.transpose(0, 1).float() for x in inputs)  # heads first
-    q, k, beta = _unit(q) * q.shape[-1] ** -0.5, _unit(k), beta[..., None]
+    q, k, beta = unit_length(q) * q.shape[-1] ** -0.5, unit_length(k), beta[..., None]
     # between[t, s] is the decay after token s up to token t. Summing each span apart, instead of
     # subtracting running sums, keeps one huge g from blurring the spans that do not contain it.
     between = g[..., None].expand(-1, -1, g.shape[-1]).tril(-1).cumsum(-2).exp().tril()
@@ -61,9 +43,7 @@ def _convolve(
 
 
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.float()
-    normed = x * _inverse_root(x.square().mean(-1, keepdim=True), eps)
-    return normed * weight.float() * F.silu(gate.float())
+    return rms_norm(x, weight, eps) * F.silu(gate.float())
 
 
 def gated_delta_rule(call: DeltaRuleCall) -> None:
@@ -71,8 +51,8 @@ def gated_delta_rule(call: DeltaRuleCall) -> None:
     batch.check_values(len(q), len(pool))
     out.zero_()
     for rows, slot, resumes in batch.live_sequences():
-        state = _initial(pool, slot, resumes)
-        for chunk in _pieces(rows, _CHUNK):
+        state = initial_state(pool, slot, resumes)
+        for chunk in pieces(rows, _CHUNK):
             out[chunk], state = _delta_chunk(tuple(x[chunk] for x in (q, k, v, g, beta)), state)
         pool[slot] = state
 
@@ -83,14 +63,14 @@ def dynamic_conv(call: ConvCall) -> None:
     out.zero_()
     weight, bias = weight.float(), bias.float()
     for rows, slot, resumes in batch.live_sequences():
-        window = _initial(pool, slot, resumes)
-        for piece in _pieces(rows, _PIECE):
+        window = initial_state(pool, slot, resumes)
+        for piece in pieces(rows, _PIECE):
             out[piece], window = _convolve(x[piece], features[piece], weight, bias, window)
         pool[slot] = window
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    for piece in _pieces(slice(0, len(x)), _PIECE):
+    for piece in pieces(slice(0, len(x)), _PIECE):
         out[piece] = _gated_norm(x[piece], gate[piece], weight, eps)
 
 
@@ -101,8 +81,8 @@ def jet_core(call: CoreCall) -> None:
     taps_weight, taps_bias, a_log, dt_bias, norm_weight = (x.float() for x in weights[:-1])
     by_head = (states.shape[1], -1)
     for rows, slot, resumes in batch.live_sequences():
-        window, state = _initial(windows, slot, resumes), _initial(states, slot, resumes)
-        for chunk in _pieces(rows, _CHUNK):
+        window, state = initial_state(windows, slot, resumes), initial_state(states, slot, resumes)
+        for chunk in pieces(rows, _CHUNK):
             q, k, x, gate, features, decay, beta = layout.split(projected[chunk].float())
             v, window = _convolve(x, features, taps_weight, taps_bias, window)
             q, k, v, gate = (y.unflatten(1, by_head) for y in (F.silu(q), F.silu(k), v, gate))
@@ -113,8 +93,8 @@ def jet_core(call: CoreCall) -> None:
 
 
 def fused_swiglu(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    for columns in _pieces(slice(0, out.shape[1]), _MLP_PIECE):
+    for columns in pieces(slice(0, out.shape[1]), _MLP_PIECE):
         gate, up = (half[columns].float() for half in weight.chunk(2))
-        for rows in _pieces(slice(0, len(x)), _MLP_PIECE):
+        for rows in pieces(slice(0, len(x)), _MLP_PIECE):
             inputs = x[rows].float()
             out[rows, columns] = F.silu(F.linear(inputs, gate)) * F.linear(inputs, up)

@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument. They read no tensor's values, so never sync."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -49,6 +50,32 @@ def check_int(name: str, value: int, minimum: int) -> None:
         raise TypeError(f"{name} must be an int; got {type(value).__name__}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {value}")
+
+
+def check_positive(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive; got {value}")
+
+
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {type(value).__name__}")
+
+
+def check_not_empty(name: str, tensor: torch.Tensor) -> None:
+    if tensor.numel() == 0:
+        raise ValueError(f"{name} must not be empty; got shape {list(tensor.shape)}")
+
+
+def output_like(out: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
+    """The caller's `out` once it is checked, or a new dense tensor."""
+    if out is None:
+        return like.new_empty(like.shape)
+    check_tensor("out", out, tuple(like.shape), (like.dtype,), like.device)
+    check_dense_rows("out", out)
+    return out
 
 
 def dense_rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
 # Every trait has a default, so that support can be queried without a call at hand.
 Refusal = Callable[..., str | None]
 
-_OPERATOR_PACKAGES = ("sparse_mla.ops", "indexer.ops", "encoder", "jet")
 _operators: dict[str, "Operator"] = {}
 _CEILING = "TWINHULL_BACKEND"
 
@@ -190,6 +190,7 @@ def _guarded(backend: Backend, device: torch.device) -> Callable[..., Any]:
 
 
 def all_operators() -> list[Operator]:
-    for package in _OPERATOR_PACKAGES:
-        import_module(f"shared_ops.{package}")
+    """Those of every folder that has a `backends.py`."""
+    for path in sorted(Path(__file__).parents[1].glob("*/backends.py")):
+        import_module(f"shared_ops.{path.parent.name}.backends")
     return list(_operators.values())

@@ -1,0 +1,1 @@
+"""Gated pooling of groups of tokens, with the open group carried between steps."""

@@ -1,0 +1,1 @@
+"""Rope on the last channels of each head, with the norm before it and its inverse."""
