@@ -203,6 +203,7 @@ def indexer_topk(
     max_keys: int,
     as_slots: bool = False,
     out: torch.Tensor | None = None,
+    scores: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
     """`topk_positions` of `indexer_scores`, in under 512 MB of scratch memory at any length.
@@ -214,15 +215,22 @@ def indexer_topk(
         max_keys: a bound on `key_counts` that the host knows: under a CUDA graph, the context
             length.
         as_slots: give cache slots in place of positions, and −1 for a page outside the cache.
+        scores: float32 [tokens, topk], to receive each picked key's score, and −inf beside each
+            −1. Not with `as_slots`.
         backend: a backend's name, or None for the fastest that supports the call.
     """
     _check_batch(q, weights, PagedKeys(cache, block_table, request_ids, key_counts, max_keys))
     if as_slots and cache.shape[0] * cache.shape[1] > _MAX_SLOTS:
         raise ValueError(f"as_slots needs a cache of at most {_MAX_SLOTS} slots, to fit int32")
     out = _checked_output(out, q, topk)
+    if scores is not None:
+        if as_slots:
+            raise ValueError("scores cannot be asked for together with as_slots")
+        check_tensor("scores", scores, tuple(out.shape), _FLOAT32, q.device)
     _indexer_topk(
-        q, weights, cache, block_table, request_ids, key_counts, max_keys, as_slots, out, backend
-    )
+        q, weights, cache, block_table, request_ids, key_counts, max_keys, as_slots, out, scores,
+        backend,
+    )  # fmt: skip
     return out
 
 
@@ -285,7 +293,7 @@ def _topk_positions(
         run(scores, key_counts, out)
 
 
-@opaque_op("indexer_topk", mutates=("out",))
+@opaque_op("indexer_topk", mutates=("out", "scores"))
 def _indexer_topk(
     q: torch.Tensor,
     weights: torch.Tensor,
@@ -296,9 +304,10 @@ def _indexer_topk(
     max_keys: int,
     as_slots: bool,
     out: torch.Tensor,
+    scores: torch.Tensor | None,
     backend: str | None,
 ) -> None:
     run = INDEXER_TOPK.select(backend, q.device, q.dtype, **_traits(q, cache), topk=out.shape[1])
     if out.numel():
         keys = PagedKeys(cache, block_table, request_ids, key_counts, max_keys)
-        run(q, weights, keys, as_slots, out)
+        run(q, weights, keys, as_slots, out, scores)

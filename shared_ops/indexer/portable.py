@@ -104,6 +104,7 @@ def indexer_topk(
     keys: PagedKeys,
     as_slots: bool,
     out: torch.Tensor,
+    scores: torch.Tensor | None = None,
     scorer: Scorer = _portable_scorer,
 ) -> None:
     tokens, topk = out.shape
@@ -114,9 +115,13 @@ def indexer_topk(
     if rows < tokens:
         ranges = (slice(start, start + rows) for start in range(0, tokens, rows))
         chunks = [(q[some], weights[some], keys.of_tokens(some), out[some]) for some in ranges]
-    for queries, head_weights, their_keys, picked in chunks:
-        _score(scorer, queries, head_weights, their_keys, topk + 1, scratch)
+    min_keys = topk + 1 if scores is None else 1  # fewer keys are all picked, whatever they score
+    for index, (queries, head_weights, their_keys, picked) in enumerate(chunks):
+        _score(scorer, queries, head_weights, their_keys, min_keys, scratch)
         _select(plan, scratch, _kernel_keys(their_keys), as_slots, picked)
+        if scores is not None:  # top-k leaves each row's scores at its start
+            found = scratch.gather(1, picked.clamp(min=0).long())
+            scores[index * rows :][:rows] = found.masked_fill_(picked < 0, float("-inf"))
 
 
 def _kernel_keys(keys: PagedKeys) -> KernelKeys:

@@ -52,15 +52,32 @@ def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Te
 
 
 def indexer_topk(
-    q: torch.Tensor, weights: torch.Tensor, keys: PagedKeys, as_slots: bool, out: torch.Tensor
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    keys: PagedKeys,
+    as_slots: bool,
+    out: torch.Tensor,
+    scores: torch.Tensor | None = None,
 ) -> None:
     out.fill_(-1)
+    if scores is not None:
+        scores.fill_(_UNSEEN)
     for request, tokens, counts in _token_groups(q, keys, out.shape[1]):
         score = partial(_score, q, weights, keys, request, tokens)
         picked = _best_positions(score, counts, out.shape[1])
+        if scores is not None:
+            scores[tokens] = _scores_at(score, picked)
         if as_slots:
             picked = torch.where(picked >= 0, _slots(keys, request, picked.clamp(min=0)), -1)
         out[tokens] = picked.int()
+
+
+def _scores_at(score: Callable[[slice], torch.Tensor], picked: torch.Tensor) -> torch.Tensor:
+    found = torch.full(picked.shape, _UNSEEN, dtype=torch.float32, device=picked.device)
+    for span in _slices(int(picked.max()) + 1, _KEYS_PER_SORT):
+        nearest = picked.clamp(span.start, span.stop - 1)
+        found = score(span).gather(1, nearest - span.start).where(nearest == picked, found)
+    return found
 
 
 def _slices(size: int, step: int) -> Iterator[slice]:

@@ -31,8 +31,11 @@ def check(batch, topk, max_keys, backend):
 
     slots = [batch.slots(token) for token in range(len(scores))]
     positions = expected_positions(scores, map(len, slots), topk)
-    picked = indexer_topk(*batch, topk, max_keys=max_keys, backend=backend)
+    best = batch.weights.new_full((len(scores), topk), math.nan)
+    picked = indexer_topk(*batch, topk, max_keys=max_keys, scores=best, backend=backend)
     assert picked.tolist() == positions
+    padded = torch.nn.functional.pad(scores, (1, 0), value=-math.inf)
+    torch.testing.assert_close(best.cpu(), padded.gather(1, picked.cpu().long() + 1))
 
     out = Guarded(picked.shape, torch.int32, picked.device, gap=5)
     out.tensor.fill_(-7)
