@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,9 +15,12 @@ from shared_ops import (
     write_mla_cache,
 )
 from shared_ops.models.sparse.config import INNER_NORM_EPS
+from shared_ops.models.sparse.ranks import Ranks, fill_in_turns, keep_the_groups_best
+from shared_ops.models.sparse.rotation import hadamard_rotate
 from shared_ops.runtime.arithmetic import round_up
 
 _KEYS_GRANULE = 1024
+SPLIT_MIN_TOKENS = 1024  # as in vLLM's own split
 
 Rope = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
@@ -45,11 +49,13 @@ def index_operands(
     positions: torch.Tensor,
     rope: Rope,
     rope_width: int,
+    rotate: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The e4m3 queries, their weights and the keys, from the indexer's projections.
 
     Overwrites q [tokens, heads × dim] and the normed k [tokens, dim]. The model also scales the
-    weights by positive constants, which changes no selection.
+    weights by positive constants, which changes no selection. `rotate` applies the Hadamard
+    rotation to q and k before they are rounded.
     """
     q = q.unflatten(-1, (-1, k.shape[-1]))
     parts = q[..., :rope_width], k[:, None, :rope_width]
@@ -57,6 +63,8 @@ def index_operands(
         # An engine's rope may work in place, and torch may refuse to copy a view onto itself.
         if torch.compiler.is_compiling() or turned.data_ptr() != part.data_ptr():
             part.copy_(turned.reshape(part.shape))
+    if rotate:
+        q, k = hadamard_rotate(q), hadamard_rotate(k)
     return *quantize_index_queries(q, weights), k
 
 
@@ -71,15 +79,62 @@ def select_keys(
     *,
     as_slots: bool = False,
     out: torch.Tensor | None = None,
+    split_among: Ranks | None = None,
+    split_min_tokens: int = SPLIT_MIN_TOKENS,
 ) -> torch.Tensor:
-    """Caches the batch's index keys at `slots`, then gives each token's top-k."""
+    """Caches the batch's index keys at `slots`, then gives each token's top-k.
+
+    The ranks of `split_among` each hold every key. They share the tokens of a long batch, unless
+    its requests are so short that there is little to score. All must agree on `tokens.max_keys`.
+    """
     write_index_cache(k, cache, slots)
+    if split_among is None or len(q) < split_min_tokens or tokens.max_keys <= 2 * topk:
+        return _topk(q, weights, cache, tokens, topk, as_slots=as_slots, out=out)
+
+    def select(rows: slice, target: torch.Tensor) -> None:
+        per_token = q, weights, tokens.request_ids, tokens.key_counts
+        queries, head_weights, request_ids, key_counts = (x[rows].clone() for x in per_token)
+        own = TokenMap(tokens.block_table, request_ids, key_counts, tokens.max_keys)
+        _topk(queries, head_weights, cache, own, topk, as_slots=as_slots, out=target)
+
+    out = q.new_empty((len(q), topk), dtype=torch.int32) if out is None else out
+    fill_in_turns(split_among, select, out)
+    return out
+
+
+def select_own_keys(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    k: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    tokens: TokenMap,
+    ranks: Ranks,
+    out: torch.Tensor,
+) -> None:
+    """`select_keys` where each of `ranks` caches a share of a request's keys.
+
+    `slots` and `tokens` describe this rank's share, and `out` receives its part of the top-k.
+    """
+    write_index_cache(k, cache, slots)
+    scores = weights.new_empty(out.shape)
+    _topk(q, weights, cache, tokens, out.shape[1], out=out, scores=scores)
+    keep_the_groups_best(ranks, out, scores)
+
+
+def _topk(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    tokens: TokenMap,
+    topk: int,
+    **options: Any,
+) -> torch.Tensor:
     return indexer_topk(
         *(q, weights, cache, tokens.block_table, tokens.request_ids, tokens.key_counts, topk),
         # Rounded, so that one decode step replays the call of the step before.
         max_keys=round_up(tokens.max_keys, _KEYS_GRANULE),
-        as_slots=as_slots,
-        out=out,
+        **options,
     )
 
 
@@ -104,10 +159,32 @@ class LatentAttention:
         tokens: TokenMap,
         scale: float,
     ) -> torch.Tensor:
+        # A token with fewer keys than top-k has them all, at the front of its row.
+        return self._attend(q, cache, selected_slots, tokens.key_counts, scale)[0]
+
+    def attend_share(
+        self, q: torch.Tensor, cache: torch.Tensor, selected_slots: torch.Tensor, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Over one rank's share of the selection, with −1 anywhere, but fastest at a row's end.
+
+        Also gives the natural log-sum-exp, which is −inf for a token with nothing on this rank.
+        """
+        ends = torch.arange(1, selected_slots.shape[1] + 1, dtype=torch.int32, device=q.device)
+        lengths = ends.where(selected_slots >= 0, 0).amax(1)
+        out, _, lse = self._attend(q, cache, selected_slots, lengths, scale)
+        return out, lse.masked_fill_(lengths[:, None] == 0, -torch.inf)
+
+    def _attend(
+        self,
+        q: torch.Tensor,
+        cache: torch.Tensor,
+        selected_slots: torch.Tensor,
+        lengths: torch.Tensor,
+        scale: float,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         return sparse_mla_attention(
             *(q, cache, selected_slots, scale, self.latent_width),
-            # A token with fewer keys than top-k has them all, at the front of its row.
-            topk_length=tokens.key_counts,
+            topk_length=lengths,
             kv_format=self.kv_format,
             batch_invariant=self.batch_invariant,
-        )[0]
+        )
