@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shared_ops.encoder import *  # noqa: F403
+    from shared_ops.experts.ops import *  # noqa: F403
     from shared_ops.formats.index_page import index_cache_views as index_cache_views
     from shared_ops.hybrid import *  # noqa: F403
     from shared_ops.indexer.ops import *  # noqa: F403
@@ -36,6 +37,7 @@ _EXPORTS = {
     ),
     "encoder": ("encoder_attention",),
     "jet": ("dynamic_conv", "gated_delta_rule", "gated_rms_norm"),
+    "experts.ops": ("dequantize_weight", "routed_experts"),
     "mhc.ops": ("mhc_head", "mhc_post", "mhc_pre"),
     "pooling.call": ("PoolState",),
     "pooling.ops": ("gated_pool", "pools_to_tokens"),

@@ -1,5 +1,7 @@
 """A mixture of SwiGLU experts."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
@@ -28,9 +30,21 @@ def swiglu_experts(
     `gate_up` is `[experts, 2 * inner, hidden]` and `down` is `[experts, hidden, inner]`. `limit`
     is `swiglu`'s.
     """
+    return mix_experts(x, lambda e: (gate_up[e], down[e]), expert_ids, expert_weights, limit)
+
+
+def mix_experts(
+    x: torch.Tensor,
+    matrices: Callable[[int], tuple[torch.Tensor, torch.Tensor]],
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    limit: float | None,
+) -> torch.Tensor:
+    """`swiglu_experts`, with `matrices` to give an expert's two."""
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in expert_ids[expert_ids >= 0].unique().tolist():
         tokens, choices = torch.nonzero(expert_ids == expert, as_tuple=True)
-        answer = F.linear(swiglu(F.linear(x[tokens], gate_up[expert]), limit), down[expert])
+        gate_up, down = matrices(expert)
+        answer = F.linear(swiglu(F.linear(x[tokens], gate_up), limit), down)
         out.index_add_(0, tokens, answer.float() * expert_weights[tokens, choices, None])
     return out.to(x.dtype)

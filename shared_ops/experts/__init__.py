@@ -1,0 +1,1 @@
+"""A mixture of SwiGLU experts whose weights may be quantised while the activations are not."""
