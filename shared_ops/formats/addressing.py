@@ -11,6 +11,7 @@ from shared_ops.formats.page import PageFormat
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.launch import unspecialized
+from shared_ops.runtime.triton_helpers import round_to
 
 _constant = cache(tl.constexpr)
 
@@ -75,3 +76,22 @@ def locate(cache, slots):
     if cache.PAGE_SIZE > 1:
         start += index.to(tl.int64) * cache.row_stride
     return Rows(cache.kv + start, cache.kv + page, index, valid)
+
+
+@triton.jit
+def narrow(values, dtype: tl.constexpr):
+    """A row's float32 values in the queries' dtype, and NaN for those beyond float16."""
+    if dtype == tl.float16:
+        # An infinity could give a logit of −inf, which would drop the row in silence.
+        values = tl.where(tl.abs(values) > 65504.0, float("nan"), values)
+    return round_to(values, dtype)
+
+
+@triton.jit
+def load_bfloat16(start, valid, WIDTH: tl.constexpr, dtype: tl.constexpr):
+    """The WIDTH bfloat16 values at each byte address in `start`, or zeros where not `valid`."""
+    addresses = start.to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, WIDTH)[None, :]
+    values = tl.load(addresses, mask=valid[:, None], other=0.0)
+    if dtype != tl.bfloat16:
+        values = narrow(values.to(tl.float32), dtype)
+    return values

@@ -16,9 +16,10 @@ class DeviceCode(NamedTuple):
     """A format's `triton.jit` functions. `cache` and `rows` are those of `addressing.py`."""
 
     # (cache, rows, FIRST, WIDTH, dtype) -> [rows, WIDTH] of the values from FIRST on, without
-    # their scale; zeros for a row that is not valid.
+    # the scale that `load_scales` gives; zeros for a row that is not valid.
     load_values: Any
-    # (cache, rows, FIRST) -> float32 [rows], the scale of latent value FIRST. None without scales.
+    # (cache, rows, FIRST) -> float32 [rows], the scale of latent value FIRST. None where
+    # `load_values` gives the values whole.
     load_scales: Any
     # (cache, row, latent, rope, LATENT_DIM, ROPE_DIM), from pointers to one token's values.
     store_row: Any
@@ -52,17 +53,17 @@ class PageFormat:
     def row_bytes(self, width: int, model_dtype: torch.dtype) -> int:
         return (self.row_size or width) * (self.dtype or model_dtype).itemsize
 
-    def check(self, kv: torch.Tensor, width: int, like: torch.Tensor) -> None:
+    def check(self, kv: torch.Tensor, width: int, like: torch.Tensor, name: str = "kv") -> None:
         """`kv` must hold rows of `width` values in this format, for tensors such as `like`."""
         shape = ("pages", "page_size", self.row_size or width)
         hint = f" (kv_format is {self.name!r})"
-        check_tensor("kv", kv, shape, (self.dtype or like.dtype,), like.device, hint)
+        check_tensor(name, kv, shape, (self.dtype or like.dtype,), like.device, hint)
         if self.widths and width not in self.widths:
             widths = " or ".join(map(str, self.widths))
             raise ValueError(f"kv_format {self.name!r} holds {widths} values a row, not {width}")
-        check_dense_rows("kv", kv)
+        check_dense_rows(name, kv)
         if not self.whole_rows and kv.shape[1] > 1 and kv.stride(1) != kv.shape[2]:
-            raise ValueError(f"kv must have contiguous pages{hint}; got strides {kv.stride()}")
+            raise ValueError(f"{name} must have contiguous pages{hint}; got strides {kv.stride()}")
 
     def paging(self, kv: torch.Tensor) -> Paging:
         """Evenly spaced whole rows count as pages of one, which spares a kernel the division."""

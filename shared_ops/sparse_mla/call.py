@@ -31,10 +31,21 @@ class AttentionCall(NamedTuple):
     out: torch.Tensor
     max_logits: torch.Tensor
     lse: torch.Tensor
+    extra: SelectedRows | None = None  # a second cache in the same format, under the same softmax
+
+    @property
+    def caches(self) -> tuple[SelectedRows, ...]:
+        return (self.cache,) if self.extra is None else (self.cache, self.extra)
+
+    @property
+    def columns(self) -> int:
+        """A token's columns in both caches. Those of `extra` count as following the others."""
+        return sum(cache.indices.shape[-1] for cache in self.caches)
 
     def of_tokens(self, start: int, end: int) -> "AttentionCall":
         if end - start == len(self.q):
             return self
         names = ("q", "out", "max_logits", "lse")
         sliced = {name: getattr(self, name)[start:end] for name in names}
-        return self._replace(cache=self.cache.of_tokens(slice(start, end)), **sliced)
+        cache, *extra = (cache.of_tokens(slice(start, end)) for cache in self.caches)
+        return self._replace(cache=cache, extra=extra[0] if extra else None, **sliced)

@@ -1,6 +1,7 @@
 """Sparse MLA's public functions: checks, allocation and dispatch."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -33,6 +34,9 @@ def sparse_mla_attention(
     *,
     topk_length: torch.Tensor | None = None,
     attn_sink: torch.Tensor | None = None,
+    extra_kv: torch.Tensor | None = None,
+    extra_indices: torch.Tensor | None = None,
+    extra_topk_length: torch.Tensor | None = None,
     kv_format: str = "plain",
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
@@ -50,7 +54,11 @@ def sparse_mla_attention(
         d_v: the width of the output.
         topk_length: int32 [tokens]; columns from there on are ignored.
         attn_sink: float32 [heads]; one more logit in the softmax's denominator, with no value.
-        kv_format: "plain" or "fp8_ds_mla".
+        extra_kv: a second cache in the same format, with its own page size. The rows selected in
+            both share one softmax.
+        extra_indices: as `indices`, for `extra_kv`, with its own number of columns.
+        extra_topk_length: as `topk_length`, for `extra_indices`.
+        kv_format: "plain", "fp8_ds_mla", "fp8_nope" or "fp8_dsv4".
         batch_invariant: make a token's result bitwise independent of the rest of the batch.
         out: where to put the output. It must overlap no other argument.
         backend: a backend's name, or None for the fastest that supports the call.
@@ -63,17 +71,14 @@ def sparse_mla_attention(
     check_tensor("q", q, ("tokens", "heads", "d"), FLOAT_DTYPES)
     tokens, heads, width = q.shape
     device = q.device
-    format_named(kv_format).check(kv, width, q)
-    check_is_tensor("indices", indices)
-    shape = (tokens, 1, "topk") if indices.ndim == 3 else (tokens, "topk")
-    check_tensor("indices", indices, shape, INT32, device)
+    _check_cache("", q, kv_format, kv, indices, topk_length)
+    if extra_kv is not None or extra_indices is not None or extra_topk_length is not None:
+        _check_cache("extra_", q, kv_format, extra_kv, extra_indices, extra_topk_length)
     if isinstance(sm_scale, bool) or not isinstance(sm_scale, float | int):
         raise TypeError(f"sm_scale must be a number; got {type(sm_scale).__name__}")
     check_int("d_v", d_v, 1)
     if d_v > width:
         raise ValueError(f"d_v must be at most q's width, {width}; got {d_v}")
-    if topk_length is not None:
-        check_tensor("topk_length", topk_length, (tokens,), INT32, device)
     if attn_sink is not None:
         check_tensor("attn_sink", attn_sink, (heads,), (torch.float32,), device)
     if out is None:
@@ -84,10 +89,22 @@ def sparse_mla_attention(
     max_logits = q.new_empty((tokens, heads), dtype=torch.float32)
     lse = torch.empty_like(max_logits)
     _attend(
-        q, kv, indices, float(sm_scale), topk_length, attn_sink, kv_format, batch_invariant,
-        out, max_logits, lse, backend,
+        q, kv, indices, topk_length, extra_kv, extra_indices, extra_topk_length,
+        float(sm_scale), attn_sink, kv_format, batch_invariant, out, max_logits, lse, backend,
     )  # fmt: skip
     return out, max_logits, lse
+
+
+def _check_cache(
+    prefix: str, q: torch.Tensor, kv_format: str, kv: Any, indices: Any, topk_length: Any
+) -> None:
+    tokens, _, width = q.shape
+    format_named(kv_format).check(kv, width, q, f"{prefix}kv")
+    check_is_tensor(f"{prefix}indices", indices)
+    shape = (tokens, 1, "topk") if indices.ndim == 3 else (tokens, "topk")
+    check_tensor(f"{prefix}indices", indices, shape, INT32, q.device)
+    if topk_length is not None:
+        check_tensor(f"{prefix}topk_length", topk_length, (tokens,), INT32, q.device)
 
 
 @opaque_op("sparse_mla_attention", mutates=("out", "max_logits", "lse"))
@@ -95,8 +112,11 @@ def _attend(
     q: torch.Tensor,
     kv: torch.Tensor,
     indices: torch.Tensor,
-    sm_scale: float,
     topk_length: torch.Tensor | None,
+    extra_kv: torch.Tensor | None,
+    extra_indices: torch.Tensor | None,
+    extra_topk_length: torch.Tensor | None,
+    sm_scale: float,
     attn_sink: torch.Tensor | None,
     kv_format: str,
     batch_invariant: bool,
@@ -108,6 +128,12 @@ def _attend(
     if not math.isfinite(sm_scale):
         raise ValueError(f"sm_scale must be finite; got {sm_scale}")
     page_format = format_named(kv_format)
+    cache, extra = SelectedRows(kv, page_format, indices, topk_length), None
+    if extra_kv is not None and extra_indices is not None:
+        extra = SelectedRows(extra_kv, page_format, extra_indices, extra_topk_length)
+    call = AttentionCall(
+        q, cache, sm_scale, attn_sink, batch_invariant, out, max_logits, lse, extra
+    )
     run = SPARSE_MLA_ATTENTION.select(
         backend,
         q.device,
@@ -115,10 +141,9 @@ def _attend(
         width=q.shape[2],
         d_v=out.shape[2],
         kv_format=page_format,
-        alignment=page_format.alignment_of(kv),
+        alignment=min(page_format.alignment_of(cache.kv) for cache in call.caches),
+        two_caches=extra is not None,
     )
-    cache = SelectedRows(kv, page_format, indices, topk_length)
-    call = AttentionCall(q, cache, sm_scale, attn_sink, batch_invariant, out, max_logits, lse)
     if lse.numel():
         run(call)
 
@@ -159,12 +184,12 @@ def write_mla_cache(
     """Store each token's row in its slot of the cache.
 
     Args:
-        latent: [tokens, 512].
+        latent: [tokens, 512]. For "fp8_dsv4" it is the whole row, with the rope as its last 64.
         rope: [tokens, 64], or None for rows without it.
         kv: [pages, page_size, width], written in place.
         slots: int32 or int64 [tokens]. One outside the cache is padding, and is skipped. A slot
             named twice holds no defined row.
-        kv_format: "plain" or "fp8_ds_mla".
+        kv_format: "plain", "fp8_ds_mla", "fp8_nope" or "fp8_dsv4".
         backend: a backend's name, or None for the fastest that supports the call.
     """
     check_tensor("latent", latent, ("tokens", "latent_dim"), FLOAT_DTYPES)

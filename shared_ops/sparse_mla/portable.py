@@ -32,11 +32,13 @@ class Problem(NamedTuple):
     has_rope: bool
     kv_format: PageFormat
     d_v: int
+    two_caches: bool
 
     @classmethod
     def of(cls, call: AttentionCall) -> "Problem":
         _, heads, width = call.q.shape
-        return cls(call.q.device, heads, width > LATENT_DIM, call.cache.format, call.out.shape[2])
+        d_v, two_caches = call.out.shape[2], call.extra is not None
+        return cls(call.q.device, heads, width > LATENT_DIM, call.cache.format, d_v, two_caches)
 
     @property
     def scaled(self) -> bool:
@@ -77,7 +79,7 @@ class Plan:
 
     def run(self, call: AttentionCall) -> None:
         tokens, heads, _ = call.q.shape
-        topk, head_blocks = call.cache.indices.shape[-1], cdiv(heads, self._tiling.heads)
+        topk, head_blocks = call.columns, cdiv(heads, self._tiling.heads)
         unsplit, size = tuning.split_topk(tokens, head_blocks, topk, self._tiling, self._capacity)
         if call.batch_invariant:
             unsplit = tokens
@@ -93,20 +95,21 @@ class Plan:
     def warm_up(self, call: AttentionCall) -> None:
         """Compiles for calls like this one, by launching an empty grid."""
         if _kind(call) not in self._warm:
-            self._launch(call, 0, max(call.cache.indices.shape[-1], 1))
+            self._launch(call, 0, max(call.columns, 1))
 
     def _launch(self, call: AttentionCall, head_blocks: int, split_size: int) -> None:
-        q, out, cache = dense_rows(call.q), call.out, kernel_cache(*call.cache)
+        q, out = dense_rows(call.q), call.out
+        cache, *extra = (kernel_cache(*cache) for cache in call.caches)
         sink = None if call.attn_sink is None else dense_rows(call.attn_sink)
         tokens, heads, _ = q.shape
-        splits, partials = max(1, cdiv(cache.topk, split_size)), out
+        splits, partials = max(1, cdiv(call.columns, split_size)), out
         if splits > 1:
             partials = q.new_empty(tokens * heads * splits * PARTIAL_SIZE)
         queries = Queries(q, q.stride(0), q.stride(1))
         statistics = call.max_logits, call.lse
         results = Results(out, out.stride(0), out.stride(1), *statistics, partials, sink, heads)
         grid = (tokens * head_blocks, splits)
-        self._attend(grid, queries, cache, results, call.sm_scale, split_size)
+        self._attend(grid, queries, cache, results, call.sm_scale, split_size, *extra)
 
         # An empty grid compiles the merge during warm-up, whatever batch that runs.
         if splits > 1 or _kind(call) not in self._warm:
@@ -117,8 +120,8 @@ class Plan:
 
 def _kind(call: AttentionCall) -> tuple[Any, ...]:
     """What else selects a compilation, among calls of one plan."""
-    kv, kv_format, _, lengths = call.cache
-    return call.q.dtype, call.attn_sink is None, lengths is None, kv_format.paging(kv).page_size
+    caches = [(x.lengths is None, x.format.paging(x.kv).page_size) for x in call.caches]
+    return call.q.dtype, call.attn_sink is None, *caches
 
 
 @cache
@@ -132,6 +135,7 @@ def _plan(problem: Problem) -> Plan:
         BLOCK_N=tiling.rows,
         TILE_WIDTH=tuning.portable_tile_width(problem.kv_format.scale_group),
         num_stages=tiling.stages,
+        **({} if problem.two_caches else {"extra": None}),
     )
 
 

@@ -3,14 +3,14 @@
 import torch
 
 from shared_ops.formats.page import PageFormat
-from shared_ops.sparse_mla.call import AttentionCall
+from shared_ops.sparse_mla.call import AttentionCall, SelectedRows
 
 _TILE_VALUES = 1 << 23  # in the largest intermediate tensor: 32 MB in float32
 
 
 def attention(call: AttentionCall) -> None:
-    (tokens, heads, width), topk = call.q.shape, call.cache.indices.shape[-1]
-    if topk == 0 or call.cache.kv.numel() == 0:
+    (tokens, heads, width), topk = call.q.shape, call.columns
+    if not any(map(_can_select, call.caches)):
         call.out.zero_()
         call.max_logits.fill_(-torch.inf)
         call.lse.fill_(torch.inf)
@@ -22,8 +22,13 @@ def attention(call: AttentionCall) -> None:
         _attend(call.of_tokens(start, min(start + step, tokens)))
 
 
-def _attend(call: AttentionCall) -> None:
-    kv, kv_format, indices, lengths = call.cache
+def _can_select(cache: SelectedRows) -> bool:
+    return cache.indices.shape[-1] > 0 and cache.kv.numel() > 0
+
+
+def _gather(cache: SelectedRows) -> tuple[torch.Tensor, torch.Tensor]:
+    """Float32 [tokens, columns, width], and which of those rows are valid. The others are zeros."""
+    kv, kv_format, indices, lengths = cache
     pages, page_size, _ = kv.shape
     slots = indices.flatten(1).long()
     valid = (slots >= 0) & (slots < pages * page_size)
@@ -34,7 +39,14 @@ def _attend(call: AttentionCall) -> None:
         slots, valid = slots[:, used], valid[:, used]
     slots = slots * valid
     keys = kv_format.read(kv, slots // page_size, slots % page_size)
-    keys.masked_fill_(~valid[..., None], 0)
+    return keys.masked_fill_(~valid[..., None], 0), valid
+
+
+def _attend(call: AttentionCall) -> None:
+    gathered = [_gather(cache) for cache in call.caches if _can_select(cache)]
+    keys, valid = gathered[0]
+    if len(gathered) > 1:
+        keys, valid = (torch.cat(parts, 1) for parts in zip(*gathered, strict=True))
 
     logits = call.q.float() @ keys[..., : call.q.shape[2]].mT * call.sm_scale
     logits.masked_fill_(~valid[:, None], -torch.inf)  # [tokens, heads, topk]

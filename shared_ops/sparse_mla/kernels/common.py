@@ -44,5 +44,15 @@ def program_place(cache, heads, split_size, BLOCK_H: tl.constexpr):
 
 
 @triton.jit
+def extra_columns(cache, extra, token, split_size):
+    """This program's columns of a second cache, which count as following those of `cache`."""
+    start = tl.program_id(1) * split_size - cache.topk
+    end = tl.minimum(start + split_size, extra.topk)
+    if extra.lengths is not None:
+        end = tl.minimum(end, tl.load(extra.lengths + token))
+    return Columns(extra.indices + token * extra.indices_stride, tl.maximum(start, 0), end)
+
+
+@triton.jit
 def load_slots(columns, wanted):
     return tl.load(columns.indices + wanted, mask=wanted < columns.end, other=-1)

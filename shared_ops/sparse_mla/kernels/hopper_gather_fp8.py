@@ -1,4 +1,4 @@
-"""The producer of the sm90 kernels for fp8_ds_mla rows.
+"""The producer of the sm90 kernels for fp8_ds_mla rows, and for fp8_nope's, their first part.
 
 It widens the e4m3 values to bfloat16 without their scales, which is exact, and puts the scales
 beside them in the ring. With RATIOS, it also stores each tile's scale over the next one's.
@@ -8,14 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from shared_ops.formats import fp8_ds_mla
+from shared_ops.formats import fp8_ds_mla, fp8_nope
 from shared_ops.runtime.gluon_compat import barrier
 from shared_ops.runtime.pipeline import acquire, commit_copies, commit_stores
 from shared_ops.sparse_mla.kernels.hopper_gather import row_layout, rows_of, slots_of, store_biases
 from shared_ops.sparse_mla.kernels.hopper_ring import ROWS, TILE_WIDTH, TILES, copy_rows, tile_of
 
-_SCALE_GROUP = gl.constexpr(fp8_ds_mla.SCALE_GROUP)
-_SCALES_OFFSET = gl.constexpr(fp8_ds_mla.SCALES_OFFSET)
+_SCALE_GROUP = gl.constexpr(fp8_nope.SCALE_GROUP)
+_SCALES_OFFSET = gl.constexpr(fp8_nope.SCALES_OFFSET)
 _ROPE_OFFSET = gl.constexpr(fp8_ds_mla.ROPE_OFFSET)
 
 # fp8 bytes move four to a word. Reading them in another order than they were copied in, from

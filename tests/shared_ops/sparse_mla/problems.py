@@ -21,13 +21,44 @@ def unpack_fp8(rows):
     return torch.cat([latent, rope.view(BF16).double()], -1)
 
 
+def as_pages(rows, page_size, kv_format):
+    """In `rows`, an fp8_dsv4 row still has its 8 bytes of scales at its end."""
+    pages = rows.view(-1, page_size, rows.shape[1])
+    if kv_format != "fp8_dsv4":
+        return pages
+    return torch.cat([pages[..., :576].flatten(1), pages[..., 576:].flatten(1)], 1).view_as(pages)
+
+
+def stored_values(kv, slots, kv_format):
+    """The rows in these slots, in float64."""
+    page_size = kv.shape[1]
+    pages, index = slots // page_size, slots % page_size
+    if kv_format == "plain":
+        return kv[pages, index].double()
+    if kv_format != "fp8_dsv4":
+        return unpack_fp8(torch.nn.functional.pad(kv[pages, index], (0, 656 - kv.shape[2])))
+
+    def bytes_at(first, count):
+        return kv.flatten(1)[pages[:, None], first[:, None] + torch.arange(count, device=kv.device)]
+
+    codes = bytes_at(576 * index, 448).view(torch.float8_e4m3fn).double()
+    scales = 2 ** (bytes_at(576 * page_size + 8 * index, 7).double() - 127)
+    rope = bytes_at(576 * index + 448, 128).view(BF16).double()
+    return torch.cat([codes * scales.repeat_interleave(64, 1), rope], 1)
+
+
 def random_rows(count, width, dtype, kv_format, device):
     if kv_format == "plain":
         return torch.randn(count, width, device=device).to(dtype)
     codes = (100 * torch.randn(count, 512, device=device)).clamp(-448, 448)
+    codes = codes.to(torch.float8_e4m3fn).view(torch.uint8)
     scales = (0.5 + torch.rand(count, 4, device=device)) / 100  # not powers of two
     rope = torch.randn(count, 64, device=device).to(BF16)
-    return pack_fp8(codes.to(torch.float8_e4m3fn).view(torch.uint8), scales, rope)
+    if kv_format == "fp8_dsv4":
+        exponents = torch.randint(118, 122, (count, 8), dtype=torch.uint8, device=device)
+        exponents[:, 7] = 0xFF  # the padding may hold anything
+        return torch.cat([codes[:, :448], rope.view(torch.uint8), exponents], 1)
+    return pack_fp8(codes, scales, rope)[:, : 528 if kv_format == "fp8_nope" else None].clone()
 
 
 def problem(
@@ -45,27 +76,44 @@ def problem(
     rows.view(torch.uint8)[unnamed] = 0xFF
     return {
         "q": torch.randn(tokens, heads, width, device=device).to(dtype),
-        "kv": Guarded.holding(rows.view(pages, page_size, -1), gap).tensor,
+        "kv": Guarded.holding(as_pages(rows, page_size, kv_format), gap).tensor,
         "indices": torch.where(is_wild, wild[indices.long() % len(wild)], indices),
         "sm_scale": width**-0.5,
         "kv_format": kv_format,
     }
 
 
-def exact(q, kv, indices, sm_scale, d_v=512, topk_length=None, attn_sink=None, kv_format="plain"):
+def with_extra(call, topk=24, **paging):
+    """The call with a second cache. `paging` is as for `problem`."""
+    q, kv_format = call["q"], call["kv_format"]
+    extra = problem(
+        q.device, len(q), 1, topk, width=q.shape[2], dtype=q.dtype, kv_format=kv_format, **paging
+    )
+    return call | {"extra_kv": extra["kv"], "extra_indices": extra["indices"]}
+
+
+def _selected_rows(token, kv, indices, lengths, kv_format):
+    slots = indices[token].flatten().long()
+    if lengths is not None:
+        slots = slots[: max(0, int(lengths[token]))]
+    return stored_values(kv, slots[(slots >= 0) & (slots < kv.shape[0] * kv.shape[1])], kv_format)
+
+
+def exact(
+    q, kv, indices, sm_scale, d_v=512, topk_length=None, attn_sink=None, kv_format="plain",
+    extra_kv=None, extra_indices=None, extra_topk_length=None,
+):  # fmt: skip
     tokens, heads, width = q.shape
-    pages, page_size, _ = kv.shape
+    caches = [(kv, indices, topk_length)]
+    if extra_kv is not None:
+        caches.append((extra_kv, extra_indices, extra_topk_length))
     out = q.new_zeros(tokens, heads, d_v, dtype=torch.float64)
     max_logits = q.new_full((tokens, heads), -math.inf, dtype=torch.float64)
     lse = -max_logits
-    for token, slots in enumerate(indices.flatten(1).long()):
-        if topk_length is not None:
-            slots = slots[: max(0, int(topk_length[token]))]
-        slots = slots[(slots >= 0) & (slots < pages * page_size)]
-        if not len(slots):
+    for token in range(tokens):
+        rows = torch.cat([_selected_rows(token, *cache, kv_format) for cache in caches])
+        if not len(rows):
             continue
-        rows = kv[slots // page_size, slots % page_size]
-        rows = rows.double() if kv_format == "plain" else unpack_fp8(rows)
         logits = q[token].double() @ rows[:, :width].T * sm_scale
         max_logits[token], lse[token] = logits.amax(1), logits.logsumexp(1)
         out[token] = logits.softmax(1) @ rows[:, :d_v]
