@@ -44,6 +44,20 @@ GLM_5 = Family(
     rules="shared_ops.models.sparse.config:GLM_5_RULES",
     widths=_MLA_WIDTHS,
 )
+DEEPSEEK_V4 = Family(
+    name="DeepSeek V4",
+    feature="sparse_mla",
+    model_type="deepseek_v4",
+    architectures=("DeepseekV4ForCausalLM",),
+    rules="shared_ops.models.v4.config:RULES",
+    widths={
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "index_head_dim": 128,
+        "sliding_window": 128,
+        "hc_mult": 4,
+    },
+)
 JET_NEMOTRON = Family(
     name="Jet-Nemotron",
     feature="jet_nemotron",
@@ -51,7 +65,7 @@ JET_NEMOTRON = Family(
     architectures=("JetNemotronForCausalLM",),
     rules="shared_ops.models.jet.fields:RULES",
 )
-FAMILIES = (DEEPSEEK_V32, GLM_5, JET_NEMOTRON)
+FAMILIES = (DEEPSEEK_V32, DEEPSEEK_V4, GLM_5, JET_NEMOTRON)
 
 
 def family_of(config: Any, feature: str | None = None) -> Family | None:
