@@ -20,6 +20,26 @@ def _route_in_pytorch(create_router: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
+def _route_by_sqrt_softplus(_: Callable[..., Any]) -> Callable[..., Any]:
+    from shared_ops.dense.routing import hash_routing, sqrt_softplus_routing
+
+    def route(
+        router_logits: Any,
+        top_k: int,
+        renormalize: bool,
+        e_score_correction_bias: Any,
+        routed_scaling_factor: float,
+        input_ids: Any,
+        hash_indices_table: Any,
+    ) -> Any:
+        how: dict[str, Any] = {"renormalize": renormalize, "scale": routed_scaling_factor}
+        if hash_indices_table is not None:
+            return hash_routing(router_logits, input_ids, hash_indices_table, **how)
+        return sqrt_softplus_routing(router_logits, top_k, e_score_correction_bias, **how)
+
+    return route
+
+
 PATCHES = [
     Patch(
         target="vllm.model_executor.layers.fused_moe.layer:create_fused_moe_router",
@@ -48,5 +68,20 @@ PATCHES = [
         replace=_route_in_pytorch,
         reason="vLLM keeps its PyTorch router for its own CPU platform; the others call CUDA.",
         removable_when="A platform can choose its router.",
-    )
+    ),
+    Patch(
+        target="vllm.model_executor.layers.fused_moe.router.cpu_router:_sqrtsoftplus_bias_topk",
+        parameters=(
+            "router_logits",
+            "top_k",
+            "renormalize",
+            "e_score_correction_bias",
+            "routed_scaling_factor",
+            "input_ids",
+            "hash_indices_table",
+        ),
+        replace=_route_by_sqrt_softplus,
+        reason="vLLM routes DeepSeek V4 on a CPU with C++ kernels that the CUDA wheel lacks.",
+        removable_when="vLLM's CPU router has this routing in PyTorch.",
+    ),
 ]

@@ -20,7 +20,6 @@ class ReferenceMoEMethod(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         features = {
             f"the {layer.activation.value} activation": layer.activation != MoEActivation.SILU,
-            "a clamped activation": getattr(layer, "swiglu_limit", None) is not None,
             "biases": self.moe.has_bias,
             "router weights on their input": layer.apply_router_weight_on_input,
         }
@@ -41,4 +40,5 @@ class ReferenceMoEMethod(UnquantizedFusedMoEMethod):
     ) -> torch.Tensor:
         if layer.expert_map is not None:
             topk_ids = layer.expert_map[topk_ids]
-        return swiglu_experts(x, layer.w13_weight, layer.w2_weight, topk_ids, topk_weights)
+        weights, limit = (layer.w13_weight, layer.w2_weight), layer.swiglu_limit
+        return swiglu_experts(x, *weights, topk_ids, topk_weights, limit=limit)
