@@ -22,8 +22,15 @@ class Family:
 
         `overridden` names the fields that the user set on the command line.
         """
-        rules = (fixed(**self.widths), *resolve_name(self.rules))
-        return [fault for rule in rules for fault in rule(config, overridden)]
+        faults = list(fixed(**self.widths)(text_config(config), overridden))
+        for rule in resolve_name(self.rules):
+            faults += rule(config, overridden)
+        return faults
+
+
+def text_config(config: Any) -> Any:
+    """The language model's part of a transformers config: all of it, unless it has a tower."""
+    return getattr(config, "text_config", None) or config
 
 
 _MLA_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
@@ -58,6 +65,16 @@ DEEPSEEK_V4 = Family(
         "hc_mult": 4,
     },
 )
+GLM_53_FLASH = Family(
+    name="GLM-5.3-Flash",
+    feature="sparse_mla",
+    model_type="glm5_next",
+    architectures=("Glm5NextForConditionalGeneration",),
+    rules="shared_ops.models.glm53.config:RULES",
+    widths=_MLA_WIDTHS
+    | {"qk_rope_head_dim": 0, "index_kpool": 4, "hc_mult": 4}
+    | {"linear_head_dim": 128, "linear_conv_kernel_dim": 4},
+)
 JET_NEMOTRON = Family(
     name="Jet-Nemotron",
     feature="jet_nemotron",
@@ -65,7 +82,7 @@ JET_NEMOTRON = Family(
     architectures=("JetNemotronForCausalLM",),
     rules="shared_ops.models.jet.fields:RULES",
 )
-FAMILIES = (DEEPSEEK_V32, DEEPSEEK_V4, GLM_5, JET_NEMOTRON)
+FAMILIES = (DEEPSEEK_V32, DEEPSEEK_V4, GLM_5, GLM_53_FLASH, JET_NEMOTRON)
 
 
 def family_of(config: Any, feature: str | None = None) -> Family | None:

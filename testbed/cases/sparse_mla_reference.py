@@ -50,9 +50,9 @@ def butterfly(x):
 class _Fp8Indexer(TorchFunctionMode):
     """Rounds the operands of an indexer's first product; the second weighs the heads."""
 
-    def __init__(self, topk, unsettled, rotated):
+    def __init__(self, topk, pool, unsettled, rotated):
         super().__init__()
-        self.topk, self.unsettled, self.rotated = topk, unsettled, rotated
+        self.topk, self.pool, self.unsettled, self.rotated = topk // pool, pool, unsettled, rotated
         self.q = self.k = None
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -63,14 +63,17 @@ class _Fp8Indexer(TorchFunctionMode):
             args = round_to_fp8(self.q), round_to_fp8(self.k).mT
         elif function is torch.matmul and self.unsettled is not None:
             weights = args[0][0, :, 0]
-            self.unsettled.append(_may_swap(self.q[0], self.k[0, 0], weights, self.topk))
+            self.unsettled.append(_may_swap(self.q[0], self.k[0, 0], weights, self.topk, self.pool))
         return function(*args, **(kwargs or {}))
 
 
-def _may_swap(q, k, weights, topk):
-    """For each token, whether noise in q and k could change which keys it selects."""
+def _may_swap(q, k, weights, topk, pool=1):
+    """For each token, whether noise in q and k could change which keys it selects.
+
+    Each key stands for `pool` tokens, and is seen from the last of them on.
+    """
     if len(k) <= topk:
-        return k.new_zeros(len(k), dtype=torch.bool)
+        return k.new_zeros(len(q), dtype=torch.bool)
     dq, dk = (round_to_fp8(x + FLOAT32_NOISE) - round_to_fp8(x - FLOAT32_NOISE) for x in (q, k))
     q, k = round_to_fp8(q), round_to_fp8(k)
     products = q @ k.T
@@ -78,7 +81,8 @@ def _may_swap(q, k, weights, topk):
     sum_noise = FP8_SUM_NOISE * torch.einsum("th,ths->ts", weights.abs(), products.abs())
     dq, q = (torch.einsum("th,thd->td", weights.abs(), x.abs()) for x in (dq, q))
     slack = dq @ k.abs().T + q @ dk.abs().T + FLOAT32_NOISE * scores.std() + sum_noise
-    scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    keys, tokens = (torch.arange(1, len(x) + 1, device=k.device) for x in (k, q))
+    scores = scores.masked_fill(keys * pool > tokens[:, None], -torch.inf)
     chosen = scores.topk(topk).indices
     weakest_chosen = (scores - slack).gather(1, chosen).amin(1)
     return weakest_chosen < (scores + slack).scatter(1, chosen, -torch.inf).amax(1)
@@ -116,10 +120,10 @@ def _round_blocks(x):
 
 
 def _quantize_indexer(owner, indexer, rotated):
-    exact = indexer.forward
+    exact, pool = indexer.forward, getattr(indexer, "index_kpool", 1)
 
     def forward(*args, **kwargs):
-        with _Fp8Indexer(indexer.index_topk, owner.unsettled, rotated) as mode:
+        with _Fp8Indexer(indexer.index_topk, pool, owner.unsettled, rotated) as mode:
             selection = exact(*args, **kwargs)
         assert mode.q is not None, "transformers' indexer no longer calls torch.matmul"
         return selection

@@ -69,7 +69,7 @@ def _indexer_in_every_layer(config: Any, overridden: Collection[str]) -> Iterato
         yield f"{', '.join(given)} in config.json (to share a top-k, override it at start-up)"
 
 
-def _mlps(config: Any, overridden: Collection[str]) -> Iterator[str]:
+def settle_mlps(config: Any, overridden: Collection[str]) -> Iterator[str]:
     """transformers reads `mlp_layer_types`, and the engines the number of dense layers."""
     if (kinds := getattr(config, "mlp_layer_types", None)) is None:
         return
@@ -84,7 +84,7 @@ def _mlps(config: Any, overridden: Collection[str]) -> Iterator[str]:
         config.first_k_dense_replace = dense
 
 
-def _counts(config: Any, overridden: Collection[str]) -> Iterator[str]:
+def check_counts(config: Any, overridden: Collection[str]) -> Iterator[str]:
     experts, groups = config.n_routed_experts, config.n_group
     for field, value in (
         ("num_key_value_heads", config.num_attention_heads),
@@ -160,8 +160,8 @@ _COMMON: tuple[Rule, ...] = (
         "ssmax_scaling",
         "swiglu_limit",
     ),
-    _counts,
-    _mlps,
+    check_counts,
+    settle_mlps,
     _rope,
 )
 DEEPSEEK_V32_RULES: tuple[Rule, ...] = (

@@ -22,27 +22,28 @@ def draft_shapes(config: Any) -> Shapes:
     layer, hidden = config.num_hidden_layers, config.hidden_size
     own: Shapes = {f"{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
     own["eh_proj.weight"] = (hidden, 2 * hidden)
-    return _below(f"model.layers.{layer}", own) | _layer_shapes(config, layer)
+    return below(f"model.layers.{layer}", own) | _layer_shapes(config, layer)
 
 
 def _layer_shapes(config: Any, layer: int) -> Shapes:
     hidden = config.hidden_size
-    mlp = _experts(config) if has_experts(config, layer) else _mlp(hidden, config.intermediate_size)
     shapes: Shapes = {
         "input_layernorm.weight": (hidden,),
-        **_below("self_attn", _attention(config)),
-        **({} if shares_topk(config, layer) else _below("self_attn.indexer", _indexer(config))),
+        **below("self_attn", attention_shapes(config)),
+        **(
+            {} if shares_topk(config, layer) else below("self_attn.indexer", indexer_shapes(config))
+        ),
         "post_attention_layernorm.weight": (hidden,),
-        **_below("mlp", mlp),
+        **below("mlp", layer_mlp_shapes(config, layer)),
     }
-    return _below(f"model.layers.{layer}", shapes)
+    return below(f"model.layers.{layer}", shapes)
 
 
-def _below(module: str, shapes: Shapes) -> Shapes:
+def below(module: str, shapes: Shapes) -> Shapes:
     return {f"{module}.{name}": shape for name, shape in shapes.items()}
 
 
-def _attention(config: Any) -> Shapes:
+def attention_shapes(config: Any) -> Shapes:
     hidden, heads = config.hidden_size, config.num_attention_heads
     q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
     nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -57,7 +58,7 @@ def _attention(config: Any) -> Shapes:
     }
 
 
-def _indexer(config: Any) -> Shapes:
+def indexer_shapes(config: Any) -> Shapes:
     heads, width = config.index_n_heads, config.index_head_dim
     return {
         "wq_b.weight": (heads * width, config.q_lora_rank),
@@ -68,7 +69,13 @@ def _indexer(config: Any) -> Shapes:
     }
 
 
-def _mlp(hidden: int, inner: int) -> Shapes:
+def layer_mlp_shapes(config: Any, layer: int) -> Shapes:
+    if has_experts(config, layer):
+        return _experts(config)
+    return mlp_shapes(config.hidden_size, config.intermediate_size)
+
+
+def mlp_shapes(hidden: int, inner: int) -> Shapes:
     return {
         "gate_proj.weight": (inner, hidden),
         "up_proj.weight": (inner, hidden),
@@ -80,5 +87,5 @@ def _experts(config: Any) -> Shapes:
     hidden, inner, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
     shapes: Shapes = {"gate.weight": (count, hidden), "gate.e_score_correction_bias": (count,)}
     for expert in range(count):
-        shapes |= _below(f"experts.{expert}", _mlp(hidden, inner))
-    return shapes | _below("shared_experts", _mlp(hidden, inner * config.n_shared_experts))
+        shapes |= below(f"experts.{expert}", mlp_shapes(hidden, inner))
+    return shapes | below("shared_experts", mlp_shapes(hidden, inner * config.n_shared_experts))
