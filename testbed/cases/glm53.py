@@ -147,7 +147,7 @@ def random_tensors(config, block_fp8=False, attention_gain=3, device="cpu"):
         gain = attention_gain if is_sparse and last == "o_proj" else 1
         values = gain * _random_weights(name, shape, generator)
         if "language_model" in name and last in (_FP8_SPARSE if is_sparse else _FP8_MLP):
-            fp8, scales = weights.quantize_blocks(values)
+            fp8, scales = weights._quantize_blocks(values)
             if block_fp8:
                 tensors |= {name: fp8.cpu(), f"{name}_scale_inv": scales.cpu()}
                 continue

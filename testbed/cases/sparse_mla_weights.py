@@ -18,7 +18,7 @@ def random_tensors(config, block_fp8=False, attention_gain=2, device="cpu"):
     for name, shape in _shapes(config):
         values = _random_weights(name, shape, generator, attention_gain)
         if len(shape) == 2 and not any(part in name for part in _NEVER_QUANTIZED):
-            fp8, scales = quantize_blocks(values)
+            fp8, scales = _quantize_blocks(values)
             if block_fp8:
                 tensors |= {name: fp8.cpu(), f"{name}_scale_inv": scales.cpu()}
                 continue
@@ -124,7 +124,7 @@ def _random_weights(name, shape, generator, attention_gain):
     return noise * gain * shape[1] ** -0.5
 
 
-def quantize_blocks(matrix):
+def _quantize_blocks(matrix):
     """The fp8 values, and each block's power-of-two scale."""
     largest = F.max_pool2d(matrix.abs()[None], FP8_BLOCK, ceil_mode=True)[0]
     scales = (largest / 448).log2().ceil().exp2()
