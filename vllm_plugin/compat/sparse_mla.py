@@ -9,6 +9,9 @@ from vllm_plugin.compat.graphs import run_the_reference_eagerly, split_graphs_at
 from vllm_plugin.compat.patch import Patch
 from vllm_plugin.sparse_mla import choice, options, speculation
 
+# By model type, the families that have a model of their own.
+_MODELS = {"glm5_next": "vllm_plugin.glm53.model:Glm53ForConditionalGeneration"}
+
 
 def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
     def try_verify_and_update_config(self: Any) -> None:
@@ -34,9 +37,10 @@ def _resolve_to_our_model(resolve: Callable[..., Any]) -> Callable[..., Any]:
             return resolve(self, architectures, model_config)
         is_draft = model_config.architecture == speculation.DRAFT_ARCHITECTURE
         name = "SparseMLADraft" if is_draft else "SparseMLAForCausalLM"
-        return pkgutil.resolve_name(
-            f"vllm_plugin.sparse_mla.model:{name}"
-        ), model_config.architecture
+        path = _MODELS.get(
+            model_config.hf_config.model_type, f"vllm_plugin.sparse_mla.model:{name}"
+        )
+        return pkgutil.resolve_name(path), model_config.architecture
 
     return resolve_model_cls
 

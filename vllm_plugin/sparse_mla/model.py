@@ -27,7 +27,7 @@ class SparseMLAForCausalLM(DeepseekV2ForCausalLM):
         with _built_for_twinhull(self, vllm_config):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         config, layers = self.config, range(self.model.start_layer, self.model.end_layer)
-        self.checked_load = CheckedLoad(self, config, layers, **_how_it_loads(vllm_config))
+        self.checked_load = CheckedLoad(self, config, layers, **how_it_loads(vllm_config))
         # The top-k goes to the next stage with the hidden states, if any stage begins without one.
         attention = self.model.layers[layers.start].self_attn.mla_attn.mla_attn
         self._sent_along = utils.pp_topk_buffers(
@@ -69,7 +69,7 @@ class SparseMLADraft(DeepSeekMTP):
         with _built_for_twinhull(self, vllm_config):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         block = f"model.layers.{self.config.num_hidden_layers}.mtp_block"
-        self.checked_load = CheckedDraftLoad(self, self.config, block, **_how_it_loads(vllm_config))
+        self.checked_load = CheckedDraftLoad(self, self.config, block, **how_it_loads(vllm_config))
 
     def load_weights(self, weights: Tensors) -> set[str]:
         loaded = super().load_weights(self.checked_load(weights))
@@ -90,7 +90,7 @@ def _built_for_twinhull(model: nn.Module, config: VllmConfig) -> Iterator[None]:
     CHECK_RELOADS.apply()
 
 
-def _how_it_loads(config: VllmConfig) -> dict[str, Any]:
+def how_it_loads(config: VllmConfig) -> dict[str, Any]:
     return {
         "quantized": config.quant_config is not None,
         "experts": _experts_read(config),
@@ -106,7 +106,7 @@ def _converts_as_it_loads(name: str, module: nn.Module) -> bool:
 
 def _experts_read(config: VllmConfig) -> set[int] | None:
     """The experts that vLLM's loader reads on this rank, if it skips the others."""
-    parallel, count = config.parallel_config, config.model_config.hf_config.n_routed_experts
+    parallel, count = config.parallel_config, config.model_config.hf_text_config.n_routed_experts
     if not (parallel.enable_expert_parallel and parallel.enable_ep_weight_filter):
         return None
     place = get_ep_group().world_size, get_ep_group().rank_in_group

@@ -1,5 +1,6 @@
 """The models and options that the backend serves. Anything else is refused at start-up."""
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from shared_ops.models.families import DEEPSEEK_V32, GLM_5, families, family_of
@@ -17,6 +18,8 @@ _FP8_ALIASES = ("fp8", "fp8_e4m3")  # as vLLM's FlashMLA backend reads them
 _CONFIGURED = "twinhull_sparse_mla"
 # The other families' caches and layers differ, so each of `_serving_features` needs its own work.
 _HAVE_SERVING_FEATURES = (DEEPSEEK_V32, GLM_5)
+# By model type, a function that names the other options which such a family refuses.
+_FAMILY_OPTIONS = {"glm5_next": "vllm_plugin.glm53.options:unsupported"}
 
 
 def is_configured(model: "ModelConfig") -> bool:
@@ -64,7 +67,7 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
             cache.block_size % PAGE_MULTIPLE
         ),
         "--pipeline-parallel-size above the number of layers": (
-            parallel.pipeline_parallel_size > model.hf_config.num_hidden_layers
+            parallel.pipeline_parallel_size > model.hf_text_config.num_hidden_layers
         ),
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-dbo or --ubatch-size": parallel.use_ubatching,
@@ -80,7 +83,10 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
     refused = [option for option, is_requested in requested.items() if is_requested]
     family = family_of(model.hf_config, "sparse_mla")
     if family and family not in _HAVE_SERVING_FEATURES:
-        return refused + [f"{option} with {family.name}" for option in _serving_features(config)]
+        own = _serving_features(config)
+        if unsupported := _FAMILY_OPTIONS.get(family.model_type):
+            own += resolve_name(unsupported)(config)
+        return refused + [f"{option} with {family.name}" for option in own]
     return refused + speculation.unsupported(config) + _untested(config)
 
 
