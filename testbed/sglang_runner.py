@@ -4,15 +4,16 @@ Each runner is forked from a process that has imported SGLang, whose state is on
 """
 
 import multiprocessing
+import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 
-def with_runner(model, function, *args, flags=()):
+def with_runner(model, function, *args, flags=(), env=()):
     """The result of the module-level `function(runner, *args)`. Errors carry their traceback."""
     multiprocessing.set_forkserver_preload(["testbed.sglang_preload"])
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as child:
-        error, result = child.submit(_run, model, flags, function, args).result()
+        error, result = child.submit(_run, model, flags, env, function, args).result()
     if error:
         raise RuntimeError(error)
     return result
@@ -26,10 +27,11 @@ def next_logprobs(runner, prompts):
     return model_batch.extend(requests, runner)[1].float().log_softmax(-1).tolist()
 
 
-def _run(model, flags, function, args):
+def _run(model, flags, env, function, args):
     from sglang.benchmark import model_batch
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
+    os.environ.update(env)
     try:
         flags = ("--model-path", model, "--max-total-tokens", 1024, *flags)
         server_args = prepare_server_args(list(map(str, flags)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.layernorm import LayerNorm
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.rotary_embedding import get_rope_wrapper
@@ -14,11 +15,16 @@ from shared_ops.models.sparse.config import INNER_NORM_EPS
 from shared_ops.models.sparse.layer import index_operands, select_keys
 
 
+def stock_rotates(config: Any, is_neox_style: bool) -> bool:
+    """Whether SGLang's own indexer on CUDA rotates its keys, as pages shared with it must be."""
+    is_fused_without = not is_neox_style and not envs.SGLANG_DISABLE_DSA_INDEXER_FUSION.get()
+    return bool(getattr(config, "index_apply_hadamard", True)) and not is_fused_without
+
+
 class TwinhullIndexer(nn.Module):
     """Takes the arguments and parameter names of SGLang's `Indexer`.
 
-    It leaves out that class's Hadamard rotation and constant score scales, which do not change
-    the order of the scores.
+    It leaves out that class's constant score scales, which do not change the order of the scores.
     """
 
     def __init__(
@@ -44,6 +50,7 @@ class TwinhullIndexer(nn.Module):
     ) -> None:
         super().__init__()
         self.rope_dim, self.index_topk = rope_head_dim, index_topk
+        self.rotates = stock_rotates(config, is_neox_style)
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
             return ReplicatedLinear(
@@ -80,7 +87,7 @@ class TwinhullIndexer(nn.Module):
         q, k, weights = self.wq_b(q_lora)[0], self.k_norm(self.wk(x)[0]), self.weights_proj(x)[0]
         backend = get_attn_backend()
         return select_keys(
-            *index_operands(q, k, weights, positions, self.rotary_emb, self.rope_dim),
+            *index_operands(q, k, weights, positions, self.rotary_emb, self.rope_dim, self.rotates),
             *(backend.index_cache(layer_id), forward_batch.out_cache_loc, backend.forward_metadata),
             topk=self.index_topk,
             as_slots=True,

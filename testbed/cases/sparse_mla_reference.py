@@ -6,6 +6,7 @@ therefore returns sequences in which no such swap is possible, and they must mat
 """
 
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -100,10 +101,12 @@ def load(folder, dtype=torch.float32, **changes):
     )
 
 
-def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False, rotated=False):
+def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False, rotated=None):
     """`fp8_cache` rounds latent rows as fp8_ds_mla does, and `fp8_inputs` rounds what enters a
     projection as block-fp8 products do. The indexer's operands are always rounded, and if
-    `rotated`, after a Hadamard rotation."""
+    `rotated`, after a Hadamard rotation: by default, where this environment's engine does so."""
+    if rotated is None:
+        rotated = _rotates(loaded.config)
     loaded.unsettled = None
     for name, module in loaded.named_modules():
         if name.endswith(".indexer"):
@@ -113,6 +116,11 @@ def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False, rotated=Fals
         if fp8_inputs and name.endswith(_FP8_PRODUCTS):
             module.register_forward_pre_hook(lambda _, args: (_round_blocks(args[0]), *args[1:]))
     return loaded.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+def _rotates(config):
+    is_allowed = getattr(config, "index_apply_hadamard", True)
+    return bool(find_spec("sglang") and config.model_type == "deepseek_v32" and is_allowed)
 
 
 def _round_blocks(x):
