@@ -35,6 +35,7 @@ FEATURES = {
     "sparse_mla": "sparse_mla",
     "encoder_attention": "encoder",
     "jet_nemotron": "jet",
+    "experts": "experts",  # after the attention backend has been chosen
 }
 
 failures: dict[str, str] = {}  # the error of each feature that raised

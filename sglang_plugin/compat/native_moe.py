@@ -2,7 +2,8 @@
 
 On CUDA the models leave `routed_scaling_factor` to the expert kernel, and the PyTorch path drops
 it: log-probabilities move by 0.2 while greedy tokens stay the same. That path also reads token
-counts on the host, which a CUDA graph cannot record. Remove when it does neither.
+counts on the host, which a CUDA graph cannot record, and ignores `swiglu_limit`. Remove when it
+does none of these.
 """
 
 from typing import Any
@@ -15,14 +16,18 @@ from sglang_plugin.flags import PLATFORM
 def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
     from sglang.srt.layers.moe.fused_moe_native import fused_moe_forward_native
 
-    config = method.moe_runner_config
-    on_cuda = dispatch_output.hidden_states.device.type == "cuda"
-    if config.swiglu_limit is not None or method.w13_swiglu_interleaved:
+    from sglang_plugin.experts.methods import require_swiglu, run_experts, scale_left_to_experts
+
+    config, device = method.moe_runner_config, dispatch_output.hidden_states.device
+    if method.w13_swiglu_interleaved:
         raise NotImplementedError(
-            "twinhull: the platform's experts would ignore swiglu_limit, "
-            "and misread the weights of SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
+            "twinhull: the platform's experts would misread the weights of "
+            "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
         )
-    if on_cuda and torch.cuda.is_current_stream_capturing():
+    if config.swiglu_limit is not None:
+        require_swiglu(layer)
+        return run_experts(layer, dispatch_output, "plain")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         if config.gemm1_alpha is not None or hasattr(layer, "w13_weight_bias"):
             raise NotImplementedError(
                 "twinhull: these experts cannot be captured on the twinhull platform; "
@@ -31,9 +36,8 @@ def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
         output = fused_moe_forward_native(layer, dispatch_output)
     else:
         output = method.forward_native(layer, dispatch_output)
-    scale_is_ours = on_cuda and not layer.should_fuse_routed_scaling_factor_in_topk
-    if scale_is_ours and config.routed_scaling_factor:
-        output.hidden_states.mul_(config.routed_scaling_factor)
+    if scale := scale_left_to_experts(layer, device):
+        output.hidden_states.mul_(scale)
     return output
 
 

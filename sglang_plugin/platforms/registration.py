@@ -37,8 +37,6 @@ def configure(server_args: Any) -> None:
     if active_device() == "cpu":
         options.refuse_options(server_args, _NAME, {"enable_torch_compile": (False,)})
         options.disable_graphs(server_args, _NAME, "decode")
-        if method := options.model_config(server_args).quantization:
-            raise ValueError(f"twinhull: {_NAME} cannot run {method} weights on a CPU")
         warn_once("SGLang has no device here, so the CPU serves, slowly")
 
 

@@ -61,7 +61,7 @@ def _served_family(config: Any) -> Family | None:
 
 def configure(server_args: Any) -> None:
     model = options.model_config(server_args)
-    check_platform(options.current(server_args).device, model.quantization)
+    check_platform(options.current(server_args).device)
     family = _settle_config(server_args, model.hf_config)
     options.decide(
         server_args, attention_backend=server_args.attention_backend or SPARSE_MLA_BACKEND
@@ -104,17 +104,11 @@ def _create_backend(runner: Any) -> Any:
     return _served_glue()[0].create_backend(runner)
 
 
-def check_platform(device: str, quantization: str | None) -> None:
+def check_platform(device: str) -> None:
     if torch.version.hip or not (device == "cuda" or active_device()):
         found = "ROCm" if torch.version.hip else f"SGLang's {device} platform"
         raise ValueError(
             f"twinhull: {_FLAG} does not support {found}: it runs on CUDA and the twinhull platform"
-        )
-    # SGLang would load them all, and fail at the first expert.
-    if device == "cuda" and quantization == "fp8" and torch.cuda.get_device_capability() < (8, 9):
-        raise ValueError(
-            f"twinhull: {_FLAG} does not support fp8 weights on this GPU, because SGLang's fp8 "
-            "experts need sm89 or newer. Use a bf16 checkpoint, or vLLM"
         )
 
 

@@ -66,7 +66,7 @@ def test_every_feature_installs_on_the_stock_cuda_platform():
     assert report["platform"] == "CudaSRTPlatform"
     assert report["platform_reason"] == "SGLang has its own CUDA platform here"
     assert report["registrations"] == dict.fromkeys(
-        ["sparse_mla", "encoder_attention", "jet_nemotron"]
+        ["sparse_mla", "encoder_attention", "jet_nemotron", "experts"]
     )
     assert report["packages"] == ["sglang_plugin"] * 4
     # The attention backend, then the prefill and decode graphs.
@@ -86,6 +86,7 @@ def test_the_report_says_why_sglangs_own_jet_nemotron_stays():
         "sparse_mla": None,
         "encoder_attention": None,
         "jet_nemotron": "TWINHULL_JET_NEMOTRON is off",
+        "experts": None,
     }
     assert report["problems"] == []
 

@@ -8,6 +8,7 @@ import torch
 from sglang_plugin import features
 from sglang_plugin.jet.registration import ARCHITECTURE, reason_to_keep_sglangs
 from testbed.cases import jet_nemotron as jet
+from testbed.cases import tiny_llama
 from testbed.cases.sparse_mla import checkpoint
 from tests.sglang_plugin import neighbours
 
@@ -63,9 +64,9 @@ def test_sparse_mla_is_the_platforms_default_for_a_model_with_an_indexer(resolve
     assert resolve(checkpoint("glm_moe_dsa")).attention_backend == "twinhull_sparse_mla"
 
 
-def test_the_cpu_platform_refuses_quantised_weights(resolve):
+def test_the_cpu_platform_refuses_other_models_quantised_weights(resolve, tmp_path):
     with pytest.raises(ValueError, match="cannot run fp8 weights on a CPU"):
-        resolve(checkpoint("deepseek_v32", block_fp8=True), *SPARSE)
+        resolve(tiny_llama.write_checkpoint(tmp_path), "--quantization", "fp8")
 
 
 def test_sparse_mla_refuses_other_models(resolve):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from sglang_plugin.options import model_config
-from sglang_plugin.sparse_mla.registration import check_platform
 from testbed.cases.sparse_mla import checkpoint, folder_of
 from testbed.cases.sparse_mla_weights import random_tensors
 from testbed.sglang_runner import next_logprobs, with_runner
@@ -128,15 +127,6 @@ def test_a_quantized_matrix_needs_every_tensor(method):
 def test_an_untested_feature_is_refused_by_name(resolve, flags):
     with pytest.raises(ValueError, match=f"twinhull_sparse_mla does not support.* {flags[0]}"):
         resolve(checkpoint(GLM), *BACKEND, *flags)
-
-
-def test_fp8_experts_are_refused_before_sm89():
-    with patch("torch.cuda.get_device_capability", return_value=(8, 9)):
-        check_platform("cuda", "fp8")
-    with patch("torch.cuda.get_device_capability", return_value=(8, 0)):
-        check_platform("cuda", None)
-        with pytest.raises(ValueError, match="fp8 experts need sm89"):
-            check_platform("cuda", "fp8")
 
 
 def test_rocm_is_refused(resolve, monkeypatch):
