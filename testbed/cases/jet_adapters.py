@@ -43,3 +43,10 @@ def write_adapter(folder, targets, rank):
     (folder / "adapter_config.json").write_text(json.dumps(config))
     save_file(factors, folder / "adapter_model.safetensors")
     return merged
+
+
+def write_adapters(folder):
+    """Writes "every", "some" and "refused". Returns the first two merged, then the base model."""
+    write_adapter(folder / "refused", ("q_proj", "w2"), 8)
+    every = write_adapter(folder / "every", EVERY_TARGET, 16)
+    return [every, write_adapter(folder / "some", SOME_TARGETS, 8), jet.TINY]

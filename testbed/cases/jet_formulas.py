@@ -1,6 +1,7 @@
 """Jet-Nemotron written out token by token, sharing no code with the product."""
 
 import json
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -101,12 +102,32 @@ def attention_layer(x, tensor, config, window):
     return F.linear(out.transpose(0, 1).flatten(1), tensor("o_proj.weight"))
 
 
-def model_logprobs(folder, tokens, dtype=torch.float32, device="cpu"):
+class _InFp8(torch.overrides.TorchFunctionMode):
+    """Rounds the operands of these weights' products: a scale for each weight, and each token."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self._weights = set(map(id, weights))
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def rounded(x, largest):
+            scale = largest.float().clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+            return ((x.float() / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+
+        if function is F.linear and id(args[1]) in self._weights:
+            x, weight, *bias = args
+            x = rounded(x, x.abs().amax(-1, keepdim=True))
+            args = x, rounded(weight, weight.abs().max()), *bias
+        return function(*args, **kwargs or {})
+
+
+def model_logprobs(folder, tokens, dtype=torch.float32, device="cpu", fp8=False):
     """[len(tokens), vocab] from the checkpoint in `folder`. Row i predicts token i + 1."""
     config = json.loads((folder / "config.json").read_text())
     tensors = load_file(folder / "model.safetensors")
     weights = {name: tensor.to(device, dtype) for name, tensor in tensors.items()}
-    with torch.device(device):
+    projections = (w for name, w in weights.items() if name.endswith(("proj.weight", "w1.weight")))
+    with torch.device(device), _InFp8(projections) if fp8 else nullcontext():
         return _logprobs(config, weights, tokens).cpu()
 
 

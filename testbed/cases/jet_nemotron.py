@@ -170,6 +170,28 @@ def assert_reproduces_in_bf16(answers, folder=TINY, device="cpu"):
     return _assert_within_twice(own_error, answers, references)
 
 
+def assert_reproduces_in_fp8(answers, folder, device):
+    """Within twice the formulas' own fp8 error, and further off than bf16 would ever be."""
+
+    def formulas(*precision, **options):
+        return [model_logprobs(folder, a.sequence, *precision, device, **options) for a in answers]
+
+    references = formulas(torch.float32)
+    own_error = _distance(answers, references, formulas(torch.bfloat16, fp8=True))
+    worst, mean = _assert_within_twice(own_error, answers, references)
+    _, mean_in_bf16 = _distance(answers, references, formulas(torch.bfloat16))
+    assert mean > _BF16_MARGIN * mean_in_bf16, "the weights were not quantized"
+    return worst, mean
+
+
+def assert_each_follows_its_own(answers, folders):
+    """Each bf16 answer is its own checkpoint's, and could not pass for another's."""
+    for answer, own in zip(answers, folders, strict=True):
+        _, error = assert_reproduces_in_bf16([answer], own)
+        for other in set(folders) - {own}:
+            assert logprob_errors(answer, model_logprobs(other, answer.sequence)).mean() > 4 * error
+
+
 def _distance(answers, references, others):
     """The worst and the mean gap between two sets of log-probabilities, at the answers' tokens."""
     gaps = [
