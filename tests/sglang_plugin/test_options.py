@@ -65,8 +65,9 @@ def test_sparse_mla_is_the_platforms_default_for_a_model_with_an_indexer(resolve
 
 
 def test_the_cpu_platform_refuses_other_models_quantised_weights(resolve, tmp_path):
+    tiny_llama.write_checkpoint(tmp_path)
     with pytest.raises(ValueError, match="cannot run fp8 weights on a CPU"):
-        resolve(tiny_llama.write_checkpoint(tmp_path), "--quantization", "fp8")
+        resolve(tmp_path, "--quantization", "fp8")
 
 
 def test_sparse_mla_refuses_other_models(resolve):
