@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 E4M3_MAX = tl.constexpr(448.0)
+WORD_SCALE = tl.constexpr(256.0)
 
 
 @triton.jit
@@ -46,3 +47,30 @@ def power_of_two_scale(amax):
     # 448 is 1.75 × 2⁸: a mantissa above 1.75 carries into the exponent.
     exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
     return (tl.maximum(exponent, 1) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _halves(words):
+    return tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+
+
+@triton.jit
+def decode_e4m3_words(words):
+    """uint32 [rows, n] -> float16 [rows, 4n], for a GPU without the conversion.
+
+    The values are WORD_SCALE too small, and each word's are in the order 0, 2, 1, 3, which the
+    other side of a product takes from `in_word_order`. In return, it takes under a third of
+    `decode_e4m3`'s instructions.
+    """
+    shifted = words << 8
+    even = (shifted & 0x80008000) | ((shifted >> 1) & 0x3F803F80)
+    odd = (words & 0x80008000) | ((words >> 1) & 0x3F803F80)
+    bits = tl.permute(tl.join(_halves(even), _halves(odd)), (0, 1, 3, 2))
+    return tl.reshape(bits, (words.shape[0], 4 * words.shape[1])).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def in_word_order(x):
+    """[rows, 4n] with the middle two of every four columns swapped."""
+    fours = tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2))
+    return tl.reshape(tl.permute(fours, (0, 1, 3, 2)), x.shape)

@@ -26,6 +26,7 @@ GPUS = {
     90: devices.Gpu(90, 132, 232_448),
     100: devices.Gpu(100, 148, 232_448),
     120: devices.Gpu(120, 188, 101_376),
+    121: devices.Gpu(121, 48, 101_376),
 }
 _TENSOR_MEMORY_COLUMNS = 512
 _ROOT = Path(__file__).parents[2]

@@ -10,18 +10,30 @@ import triton.language as tl
 from shared_ops.formats.index_page import locate_keys
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, load_page, page_address
 from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
-from shared_ops.runtime.e4m3 import decode_e4m3
+from shared_ops.runtime.e4m3 import WORD_SCALE, decode_e4m3, decode_e4m3_words, in_word_order
 from shared_ops.runtime.triton_helpers import dot
 
 
 @triton.jit
-def _load_operand(rows, dims, NATIVE: tl.constexpr):
+def _load_queries(rows, DIM: tl.constexpr, NATIVE: tl.constexpr):
+    """[DIM, rows], in the order of `_load_keys`."""
+    dims = tl.arange(0, DIM)
+    if NATIVE:
+        q = tl.load(rows.to(tl.pointer_type(tl.float8e4nv))[None, :] + dims[:, None])
+    else:
+        q = tl.trans(in_word_order(decode_e4m3(tl.load(rows[:, None] + dims[None, :]), False)))
+    return q
+
+
+@triton.jit
+def _load_keys(rows, DIM: tl.constexpr, NATIVE: tl.constexpr):
     """Loaded as e4m3 where the GPU has that type, a tile goes straight to the tensor cores."""
     if NATIVE:
-        operand = tl.load(rows.to(tl.pointer_type(tl.float8e4nv)) + dims)
+        tile = tl.load(rows.to(tl.pointer_type(tl.float8e4nv))[:, None] + tl.arange(0, DIM))
     else:
-        operand = decode_e4m3(tl.load(rows + dims), False)
-    return operand
+        words = rows.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, DIM // 4)
+        tile = decode_e4m3_words(tl.load(words))
+    return tile
 
 
 @triton.jit
@@ -48,11 +60,10 @@ def _score_span(
 ):  # fmt: skip
     columns = tl.arange(0, TOKENS * BLOCK_H)
     token, head = span.token + columns // BLOCK_H, columns % BLOCK_H
-    dims = tl.arange(0, DIM)
     # Columns past the last head repeat it, with no weight.
     q_rows = queries.q + token * queries.token_stride
     q_rows += tl.minimum(head, HEADS - 1).to(tl.int64) * queries.head_stride
-    q = _load_operand(q_rows[None, :], dims[:, None], NATIVE)  # [DIM, TOKENS · BLOCK_H]
+    q = _load_queries(q_rows, DIM, NATIVE)  # [DIM, TOKENS · BLOCK_H]
     weight = tl.load(queries.weights + token * queries.weights_stride + head, head < HEADS, 0.0)
     count = load_key_count(keys, span.token + tl.arange(0, TOKENS), True)
     out_rows = out + (span.token + tl.arange(0, TOKENS)) * out_stride
@@ -63,11 +74,12 @@ def _score_span(
     for start in range(span.first, span.end, BLOCK_K):
         next_page = _tile_pages(span, start + BLOCK_K, PAGE, BLOCK_K)
         rows = _locate_tile(keys, page, start, DIM, PAGE, BLOCK_K)[0]
-        tile = _load_operand(rows[:, None], dims[None, :], NATIVE)
+        tile = _load_keys(rows, DIM, NATIVE)
         next_scale = tl.load(_locate_tile(keys, next_page, start + BLOCK_K, DIM, PAGE, BLOCK_K)[1])
         logits = dot(tile, q)  # [BLOCK_K, TOKENS · BLOCK_H]
         terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * weight[None, :]
-        scores = tl.sum(tl.reshape(terms, (BLOCK_K, TOKENS, BLOCK_H)), 2) * scale[:, None]
+        sums = tl.sum(tl.reshape(terms, (BLOCK_K, TOKENS, BLOCK_H)), 2)
+        scores = (sums if NATIVE else sums * WORD_SCALE) * scale[:, None]
         present = tl.broadcast_to(is_present(keys, page), (BLOCK_K,))
         scores = tl.where(present[:, None], scores, float("-inf"))
         positions = start + tl.arange(0, BLOCK_K)

@@ -125,12 +125,13 @@ def test_a_batch_too_large_for_the_scratch_memory(device, monkeypatch):
 
 
 @each_scorer
-def test_every_finite_e4m3_byte_scores_as_its_value(device, backend):
+@pytest.mark.parametrize("place", [0, 5, 66, 127])  # each of a word's four bytes
+def test_every_finite_e4m3_byte_scores_as_its_value(device, backend, place):
     batch = make_batch([(1, 254)], device, heads=2, page_size=256)
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
     values, scales = index_cache_views(batch.cache)
     values.view(torch.uint8)[:] = 0
-    values.view(torch.uint8)[:, :254, 0] = codes
+    values.view(torch.uint8)[:, :254, place] = codes
     scales[:] = 1
     batch.q[0] = torch.tensor([[1.0], [-1.0]]).to(device, E4M3)
     batch.weights[0] = torch.tensor([1.0, -1.0])
