@@ -10,7 +10,10 @@ from vllm_plugin.compat.patch import Patch
 from vllm_plugin.sparse_mla import choice, options, speculation
 
 # By model type, the families that have a model of their own.
-_MODELS = {"glm5_next": "vllm_plugin.glm53.model:Glm53ForConditionalGeneration"}
+_MODELS = {
+    "deepseek_v4": "vllm_plugin.v4.model:DeepseekV4",
+    "glm5_next": "vllm_plugin.glm53.model:Glm53ForConditionalGeneration",
+}
 
 
 def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -19,7 +19,10 @@ _CONFIGURED = "twinhull_sparse_mla"
 # The other families' caches and layers differ, so each of `_serving_features` needs its own work.
 _HAVE_SERVING_FEATURES = (DEEPSEEK_V32, GLM_5)
 # By model type, a function that names the other options which such a family refuses.
-_FAMILY_OPTIONS = {"glm5_next": "vllm_plugin.glm53.options:unsupported"}
+_FAMILY_OPTIONS = {
+    "deepseek_v4": "vllm_plugin.v4.options:unsupported",
+    "glm5_next": "vllm_plugin.glm53.options:unsupported",
+}
 
 
 def is_configured(model: "ModelConfig") -> bool:

@@ -1,0 +1,1 @@
+"""DeepSeek V4 under `--attention-backend TWINHULL_SPARSE_MLA`."""
