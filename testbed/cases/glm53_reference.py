@@ -17,6 +17,10 @@ from testbed.cases.glm53 import PICTURE, checkpoint
 NEW_TOKENS = 8
 # Past a page; past top-k; passing it while decoding; and within the first pool.
 PROMPT_LENGTHS = (300, 70, 31, 2, 1)
+OPERATORS = {
+    *("gated_pool", "pools_to_tokens", "write_index_cache", "indexer_topk"),
+    *("write_mla_cache", "sparse_mla_attention", "mhc_pre", "mhc_post"),
+}
 WORDS = "w5 w6 w7"  # before the picture
 
 
