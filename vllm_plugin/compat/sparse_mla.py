@@ -1,6 +1,7 @@
 """Putting twinhull's indexer into vLLM's sparse models, only when its backend is chosen."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ _MODELS = {
 
 def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
     def try_verify_and_update_config(self: Any) -> None:
+        _forget_resolved_models()
         if not choice.choose_backend(self):
             return verify(self)
         options.configure(self)
@@ -32,6 +34,12 @@ def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
             self.cache_config.cache_dtype = cache_dtype
 
     return try_verify_and_update_config
+
+
+def _forget_resolved_models() -> None:
+    """vLLM remembers a model's class whatever the backend, and looks early for one with a tower."""
+    if loader := sys.modules.get("vllm.model_executor.model_loader.utils"):
+        loader._MODEL_ARCH_BY_HASH.clear()
 
 
 def _resolve_to_our_model(resolve: Callable[..., Any]) -> Callable[..., Any]:
