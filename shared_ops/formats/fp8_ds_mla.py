@@ -18,10 +18,17 @@ def _read(kv: torch.Tensor, pages: torch.Tensor, rows: torch.Tensor) -> torch.Te
     return torch.cat([latent, rope.float()], -1)
 
 
+def write_rope(
+    kv: torch.Tensor, pages: torch.Tensor, rows: torch.Tensor, values: torch.Tensor
+) -> None:
+    rope = values.new_zeros((len(values), ROPE_DIM), dtype=torch.bfloat16)
+    rope[:, : values.shape[1] - LATENT_DIM] = values[:, LATENT_DIM:]
+    kv[pages, rows, ROPE_OFFSET:] = rope.view(torch.uint8)
+
+
 def _write(kv: torch.Tensor, pages: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
-    values = torch.nn.functional.pad(values, (0, LATENT_DIM + ROPE_DIM - values.shape[1]))
-    fp8_nope.FP8_NOPE.write(kv[..., :ROPE_OFFSET], pages, rows, values[:, :LATENT_DIM])
-    kv[pages, rows, ROPE_OFFSET:] = values[:, LATENT_DIM:].bfloat16().contiguous().view(torch.uint8)
+    fp8_nope.write_latent(kv, pages, rows, values)
+    write_rope(kv, pages, rows, values)
 
 
 _device_code = None
@@ -45,14 +52,18 @@ if triton_version():
         return values
 
     @triton.jit
-    def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
-        store_row(cache, row, latent, rope, LATENT_DIM, 0)
+    def store_rope(row, rope, ROPE_DIM: tl.constexpr):
         rope_dims = tl.arange(0, _ROPE)
         turned = tl.zeros([_ROPE], tl.float32)
         if ROPE_DIM > 0:
             turned = tl.load(rope + rope_dims).to(tl.float32)
         target = (row.start + _ROPE_AT).to(tl.pointer_type(tl.bfloat16))
         tl.store(target + rope_dims, round_to(turned, tl.bfloat16))
+
+    @triton.jit
+    def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
+        store_row(cache, row, latent, rope, LATENT_DIM, 0)
+        store_rope(row, rope, ROPE_DIM)
 
     _device_code = DeviceCode(_load_values, load_scales, _store_row)
 

@@ -26,25 +26,28 @@ def _views(kv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return values.unflatten(1, (page_size, -1)), scales.unflatten(1, (page_size, -1))
 
 
-def _scales_of(exponents: torch.Tensor) -> torch.Tensor:
-    return exponents.view(torch.float8_e8m0fnu).float()[..., None]
+def exponents_for(amax: torch.Tensor) -> torch.Tensor:
+    """The byte of the least power of two that brings `amax` within 448, which is 0.875 × 2⁹."""
+    mantissa, exponent = torch.frexp(amax)
+    exponents = exponent + (mantissa > 0.875) + (127 - 9)
+    return exponents.where(amax.isfinite(), _NAN_SCALE).to(torch.uint8)
+
+
+def scales_of(exponents: torch.Tensor) -> torch.Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
 
 
 def _read(kv: torch.Tensor, pages: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     stored, exponents = (part[pages, rows].contiguous() for part in _views(kv))
     codes = stored[..., :_CODES].view(torch.float8_e4m3fn).float()
-    scaled = codes.unflatten(-1, (_GROUPS, SCALE_GROUP)) * _scales_of(exponents[..., :_GROUPS])
+    scaled = codes.unflatten(-1, (_GROUPS, SCALE_GROUP)) * scales_of(exponents)[..., :_GROUPS, None]
     return torch.cat([scaled.flatten(-2), stored[..., _CODES:].view(torch.bfloat16).float()], -1)
 
 
 def _write(kv: torch.Tensor, pages: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
     groups = values[:, :_CODES].float().unflatten(-1, (_GROUPS, SCALE_GROUP))
-    amax = groups.abs().amax(-1).clamp_min(_SMALLEST_AMAX)
-    # The least power of two that brings amax within 448, which is 0.875 × 2⁹.
-    mantissa, exponent = torch.frexp(amax)
-    exponents = exponent + (mantissa > 0.875) + (127 - 9)
-    exponents = exponents.where(amax.isfinite(), _NAN_SCALE).to(torch.uint8)
-    codes = (groups / _scales_of(exponents)).to(torch.float8_e4m3fn).flatten(1)
+    exponents = exponents_for(groups.abs().amax(-1).clamp_min(_SMALLEST_AMAX))
+    codes = (groups / scales_of(exponents)[..., None]).to(torch.float8_e4m3fn).flatten(1)
     fields = (codes, values[:, _CODES:].bfloat16())
     stored, scales = _views(kv)
     stored[pages, rows] = torch.cat([field.contiguous().view(torch.uint8) for field in fields], -1)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shared_ops.formats import FP8_DS_MLA, FP8_NOPE, PLAIN
+from shared_ops.formats import FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE, PLAIN
 from shared_ops.formats.page import LATENT_DIM, ROPE_DIM, PageFormat
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
@@ -17,7 +17,10 @@ from shared_ops.runtime.dispatch import (
 
 _PACKAGE = "shared_ops.sparse_mla"
 # The formats that the sm90 kernels have a producer for, and the dtypes of q that each allows.
-_HOPPER_FORMATS = {PLAIN: HALF_DTYPES, FP8_DS_MLA: (torch.bfloat16,), FP8_NOPE: (torch.bfloat16,)}
+_HOPPER_FORMATS = {
+    PLAIN: HALF_DTYPES,
+    **dict.fromkeys((FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE), (torch.bfloat16,)),
+}
 _SMALLEST_TILE = 16  # of a product
 
 

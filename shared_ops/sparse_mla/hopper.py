@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from shared_ops.formats import FP8_DS_MLA, FP8_NOPE, PLAIN
+from shared_ops.formats import FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE, PLAIN
 from shared_ops.runtime.gluon_helpers import wait_for_previous_kernel
 from shared_ops.sparse_mla import tuning
 from shared_ops.sparse_mla.call import AttentionCall
@@ -14,7 +14,10 @@ from shared_ops.sparse_mla.kernels.hopper_gather_fp8 import gather_fp8_ds_mla
 from shared_ops.sparse_mla.kernels.hopper_many_heads import sparse_mla_many_heads
 from shared_ops.sparse_mla.portable import Plan, Problem
 
-_PRODUCERS = {PLAIN: gather_plain, FP8_DS_MLA: gather_fp8_ds_mla, FP8_NOPE: gather_fp8_ds_mla}
+_PRODUCERS = {
+    PLAIN: gather_plain,
+    **dict.fromkeys((FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE), gather_fp8_ds_mla),
+}
 
 
 @cache

@@ -58,7 +58,7 @@ def sparse_mla_attention(
             both share one softmax.
         extra_indices: as `indices`, for `extra_kv`, with its own number of columns.
         extra_topk_length: as `topk_length`, for `extra_indices`.
-        kv_format: "plain", "fp8_ds_mla", "fp8_nope" or "fp8_dsv4".
+        kv_format: "plain", "fp8_ds_mla", "fp8_ds_mla_pow2", "fp8_nope" or "fp8_dsv4".
         batch_invariant: make a token's result bitwise independent of the rest of the batch.
         out: where to put the output. It must overlap no other argument.
         backend: a backend's name, or None for the fastest that supports the call.
@@ -189,7 +189,7 @@ def write_mla_cache(
         kv: [pages, page_size, width], written in place.
         slots: int32 or int64 [tokens]. One outside the cache is padding, and is skipped. A slot
             named twice holds no defined row.
-        kv_format: "plain", "fp8_ds_mla", "fp8_nope" or "fp8_dsv4".
+        kv_format: "plain", "fp8_ds_mla", "fp8_ds_mla_pow2", "fp8_nope" or "fp8_dsv4".
         backend: a backend's name, or None for the fastest that supports the call.
     """
     check_tensor("latent", latent, ("tokens", "latent_dim"), FLOAT_DTYPES)

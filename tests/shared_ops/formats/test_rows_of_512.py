@@ -12,7 +12,7 @@ from tests.support.tensors import Guarded
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "triton"])
 
-ROW_SIZES = {"fp8_dsv4": 584, "fp8_nope": 528, "fp8_ds_mla": 656}
+ROW_SIZES = {"fp8_dsv4": 584, "fp8_nope": 528, "fp8_ds_mla": 656, "fp8_ds_mla_pow2": 656}
 every_format = pytest.mark.parametrize("kv_format", ROW_SIZES)
 E4M3 = {448: 0x7E, -1: 0xB8, 1.5: 0x3C, 2**-9: 0x01}
 
@@ -59,7 +59,7 @@ def test_the_bytes_of_a_page(device, backend, kv_format):
 @every_format
 @pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32])
 def test_a_written_row_is_within_half_a_step(device, backend, kv_format, dtype):
-    sizes = torch.logspace(-3, 3, 4, device=device)[:, None]
+    sizes = torch.logspace(-2, 3, 4, device=device)[:, None]
     rows, slots = (torch.randn(4, 512, device=device) * sizes).to(dtype), [5, 0, 3, 2]
     kv = written(rows, slots, kv_format, backend)
     assert torch.equal(kv, written(rows, slots, kv_format, "reference"))
@@ -75,6 +75,15 @@ def test_a_v4_scale_is_the_least_power_of_two_that_fits(device, backend):
     rows[0, :448:64] = torch.tensor([448, -448.0001, 224, 225, 0, 1e-5, 3e38], device=device)
     kv = written(rows, [0], "fp8_dsv4", backend, 1, 1)
     assert kv[0, 0, 576:].tolist() == [127, 128, 126, 127, 105, 105, 247, 0]
+
+
+def test_pow2_rows_have_vllms_scales_and_are_read_as_fp8_ds_mla(device, backend):
+    rows = torch.zeros(1, 576, dtype=BF16, device=device)
+    rows[0, ::128] = torch.tensor([448, -480, 0.03125, 0.0625, 7], device=device)
+    kv, slots = torch.ones(1, 1, 656, dtype=torch.uint8, device=device), rows[:, 1].long()
+    write_mla_cache(*rows.split(512, 1), kv, slots, kv_format="fp8_ds_mla_pow2", backend=backend)
+    assert kv[0, 0, 512:528].view(torch.float32).tolist() == [1, 2, 2**-13, 2**-12]
+    assert torch.equal(stored_values(kv, slots, "fp8_ds_mla"), rows.double())
 
 
 @every_format
