@@ -111,6 +111,8 @@ def _configure_requested(server_args: Any, resolve_model: Callable[[Any], None])
 def _install_requested(server_args: Any, role: str) -> None:
     if role == startup.FRONTEND_ROLE and startup.has_note(server_args, "platform"):
         import_module("sglang_plugin.platforms.registration").install_frontend()
+    if role == startup.FRONTEND_ROLE and startup.has_note(server_args, "deepseek_v4"):
+        import_module("sglang_plugin.v4.glue").install_frontend()
     if role not in startup.WORKER_ROLES:
         return
     for name in FEATURES:

@@ -15,18 +15,24 @@ from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
 from sglang_plugin.sparse_mla.allowed import Allowed, allowed_options
 from shared_ops.models.families import FAMILIES, Family, family_of
+from shared_ops.runtime.log import warn_once
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
 
 # Each family's model type, and the module that is its `Glue`.
 GLUE = {
     "deepseek_v32": "sglang_plugin.sparse_mla.family",
+    "deepseek_v4": "sglang_plugin.v4.glue",
     "glm_moe_dsa": "sglang_plugin.sparse_mla.family",
 }
 
 
 class Glue(Protocol):
-    """What a family adds to the flag. Importing its module must import little."""
+    """What a family adds to the flag. Importing its module must import little.
+
+    It may also have `reason_stock_cannot_run() -> str | None`, which is asked on SGLang's own CUDA
+    platform. With a reason, the flag is the default there.
+    """
 
     def configure(self, server_args: Any) -> Allowed:
         """In the launcher: set its defaults, and return its changes to `allowed_options`."""
@@ -48,10 +54,21 @@ def request(server_args: Any) -> str | None:
     named = {getattr(server_args, field) for field in options.ATTENTION_FIELDS}
     if SPARSE_MLA_BACKEND in named:
         return _FLAG
-    # SGLang's own sparse backend cannot run on our platform.
-    if named == {None} and active_device() and options.architectures(server_args):
-        return _FLAG if _served_family(options.model_config(server_args).hf_config) else None
-    return None
+    if named != {None} or not options.architectures(server_args):
+        return None
+    if not (family := _served_family(options.model_config(server_args).hf_config)):
+        return None
+    # SGLang's own sparse backends cannot run on our platform.
+    return _FLAG if active_device() or _stock_cannot_run(server_args, family) else None
+
+
+def _stock_cannot_run(server_args: Any, family: Family) -> bool:
+    if options.current(server_args).device != "cuda" or torch.version.hip:
+        return False
+    ask = getattr(_glue(family.model_type), "reason_stock_cannot_run", lambda: None)
+    if reason := ask():
+        warn_once(f"choosing {_FLAG}: {reason}")
+    return bool(reason)
 
 
 def _served_family(config: Any) -> Family | None:

@@ -9,7 +9,9 @@ from unittest.mock import Mock, patch
 
 from sglang_plugin import report
 from sglang_plugin.compat.absent_kernels import tolerate_absent_kernels
+from sglang_plugin.compat.startup import has_note
 from sglang_plugin.options import current
+from shared_ops.runtime.devices import Gpu
 
 MEMORY = 80 << 30
 H100 = SimpleNamespace(
@@ -41,12 +43,26 @@ def settled(model, *flags):
     return [args.attention_backend, graphs.prefill.backend, graphs.decode.backend]
 
 
+def chosen_on(arch, model, *flags, deep_gemm=True):
+    """The attention backend, and whether the experts are ours for want of SGLang's."""
+    from sglang.srt.server_args import prepare_server_args
+
+    server_args = prepare_server_args(["--model-path", str(model), *flags])
+    with (
+        patch("shared_ops.runtime.devices._probe", return_value=Gpu(arch, 108, 101_376)),
+        patch("sglang_plugin.v4.glue.find_spec", return_value=deep_gemm),
+    ):
+        server_args.resolve_once()
+    args = current(server_args)
+    return [args.attention_backend, args.moe_runner_backend, has_note(server_args, "experts")]
+
+
 def observe():
     from sglang.srt.layers.attention import attention_registry, vision
     from sglang.srt.models import deepseek_v2
     from sglang.srt.models.registry import ModelRegistry
 
-    from testbed.cases import jet_nemotron, sparse_mla
+    from testbed.cases import deepseek_v4, jet_nemotron, sparse_mla
 
     found = report.collect()
     parts = (
@@ -56,7 +72,13 @@ def observe():
         ModelRegistry.resolve_model_cls("JetNemotronForCausalLM")[0],
     )
     glm = sparse_mla.checkpoint("glm_moe_dsa")
+    fp8, v4 = sparse_mla.checkpoint("glm_moe_dsa", block_fp8=True), deepseek_v4.checkpoint("fp4")
+    flag = ("--attention-backend", "twinhull_sparse_mla")
     return found | {
+        "fp8": {arch: chosen_on(arch, fp8, *flag) for arch in (80, 86, 89)},
+        "v4": {arch: chosen_on(arch, v4) for arch in (80, 89, 90)},
+        "v4_with_the_flag": chosen_on(90, v4, *flag),
+        "v4_without_deep_gemm": chosen_on(90, v4, deep_gemm=False),
         "packages": [part.__module__.partition(".")[0] for part in parts],
         "jet": settled(jet_nemotron.TINY),
         "glm": settled(glm, "--attention-backend", "twinhull_sparse_mla"),

@@ -73,6 +73,11 @@ def test_every_feature_installs_on_the_stock_cuda_platform():
     assert report["jet"] == ["triton", "disabled", "full"]
     assert report["glm"] == ["twinhull_sparse_mla", "disabled", "full"]
     assert report["glm_without_the_flag"][0] == "dsa"
+    # The attention backend, the experts' runner, and whether ours take the place of that.
+    older, newer = (["twinhull_sparse_mla", "auto", is_older] for is_older in (True, False))
+    assert report["fp8"] == {"80": older, "86": older, "89": newer}
+    assert report["v4"] == {"80": older, "89": older, "90": ["dsv4", "flashinfer_mxfp4", False]}
+    assert report["v4_with_the_flag"] == report["v4_without_deep_gemm"] == newer
 
 
 @pytest.mark.slow

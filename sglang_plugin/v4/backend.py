@@ -1,0 +1,102 @@
+"""The attention backend: SGLang's batch and its V4 pool, as the shared layers' `Caches`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+
+from shared_ops import PoolState
+from shared_ops.models.v4.caches import Caches, Pages, Pooled
+from shared_ops.runtime.dispatch import kernel_refusal
+
+
+class Step(NamedTuple):
+    """A batch. Each table is int32, with a row for each request."""
+
+    request_ids: torch.Tensor  # int32 [tokens]; -1 for padding
+    max_length: int
+    pages: torch.Tensor  # of entries and index keys, one for each 256 positions
+    window_pages: torch.Tensor  # of rows, which SGLang frees as they leave the window
+    request_slots: torch.Tensor  # one column
+
+
+class V4Backend(AttentionBackend):
+    """Holds each step's tables. The model's layers attend by themselves, on `caches`."""
+
+    forward_metadata: Step
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self.runner_ids = runner.runner_ids
+        self.context_length = runner.model_config.context_len
+        device = self.req_to_token_pool.req_to_token.device
+        if device.type == "cuda" and not kernel_refusal(device):
+            self.warm_up(runner.model)
+
+    @torch.no_grad()
+    def warm_up(self, model: Any) -> None:
+        """Compiles the attention's kernels, on a batch of padding."""
+        padding = self.req_to_token_pool.req_to_token.new_full((2,), -1)
+        self._set_step(torch.zeros_like(padding), padding, self.context_length)
+        for layer in model.layers.values():
+            layer.attn.warm_up(self.caches(layer.attn.layer_id))
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        self._map_tokens(forward_batch, int(forward_batch.seq_lens_cpu.max()))
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        self._map_tokens(forward_batch, self.context_length)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Nothing to allocate: the graph rebuilds the tables from the runner's own buffers."""
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def _map_tokens(self, batch: Any, max_length: int) -> None:
+        slots = batch.out_cache_loc
+        request_ids = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+        if not batch.forward_mode.is_decode():
+            ends = batch.extend_seq_lens.cumsum(0)
+            request_ids = torch.searchsorted(ends, request_ids, right=True, out_int32=True)
+        # SGLang gives slot 0 to padding, whose request slot may be a running request's.
+        self._set_step(batch.req_pool_indices, request_ids.masked_fill_(slots == 0, -1), max_length)
+
+    def _set_step(self, requests: torch.Tensor, request_ids: torch.Tensor, max_length: int) -> None:
+        pool, size = self.token_to_kv_pool, self.token_to_kv_pool.page_size
+        page_starts = self.req_to_token_pool.req_to_token[:, :max_length:size][requests]
+        window_starts = pool.translate_loc_from_full_to_swa(page_starts).int()
+        tables = page_starts // size, window_starts // size, requests.int()[:, None]
+        self.forward_metadata = Step(request_ids, max_length, *tables)
+
+    def caches(self, layer_id: int) -> Caches:
+        pool, step = self.token_to_kv_pool, self.forward_metadata
+        window = self._rows(pool.get_swa_raw_buffer(layer_id), pool.swa_kv_pool)
+        ratio, number, entry_pool = pool.layer_mapping[layer_id]
+        entries = index_keys = None
+        if ratio:
+            rows = Pages(self._rows(entry_pool.kv_buffer[number], entry_pool), step.pages)
+            entries = Pooled(rows, self._state(pool.get_attention_compress_states(layer_id)))
+        if ratio in pool.index_pools:
+            keys = pool.get_index_k_with_scale_buffer(layer_id)
+            pages = Pages(keys.unflatten(1, (entry_pool.page_size, -1)), step.pages)
+            index_keys = Pooled(pages, self._state(pool.get_indexer_compress_states(layer_id)))
+        window_pages = Pages(window, step.window_pages)
+        return Caches(step.request_ids, step.max_length, window_pages, entries, index_keys)
+
+    @staticmethod
+    def _rows(buffer: torch.Tensor, pool: Any) -> torch.Tensor:
+        """[pages, page size, row], from pages of bytes that may end in padding."""
+        size = pool.page_size
+        rows = buffer[:, : size * pool.kv_cache_total_dim].unflatten(1, (size, -1))
+        return rows if pool.dtype == torch.float8_e4m3fn else rows.view(pool.dtype)
+
+    def _state(self, pool: Any) -> PoolState:
+        """A request has one ring at ratio 128. At 4 each window page has, for prefix hits."""
+        step, rows, ring = self.forward_metadata, pool.kv_score_buffer.kv_score, pool.ring_size
+        values, scores = rows[: len(rows) // ring * ring].unflatten(0, (-1, ring)).chunk(2, -1)
+        if pool.request_scoped:
+            return PoolState(values, scores, step.request_slots)
+        return PoolState(values, scores, step.window_pages, pool.swa_page_size)
