@@ -125,7 +125,7 @@ def test_shared_ops_needs_neither_an_engine_nor_triton(installations):
     report = json.loads(bare.run("twinhull", "doctor", "--json", TRITON_INTERPRET="1").stdout)
     assert report["engines"] == []
     verdicts = [(check["passed"], check["checked"]) for check in report["self_check"]]
-    assert verdicts == [(True, False)] * 5
+    assert set(verdicts) == {(True, False)}
     reasons = {row["others"]["triton"] for row in report["operators"] if "triton" in row["others"]}
     assert reasons == {"Triton is not installed"}
 

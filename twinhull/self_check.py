@@ -34,6 +34,10 @@ class _Inputs:
     def ints(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int32).to(self.device)
 
+    def bytes(self, *shape: int, among: range) -> torch.Tensor:
+        values = torch.randint(among.start, among.stop, shape, generator=self._generator)
+        return values.to(torch.uint8).to(self.device)
+
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
 
@@ -92,6 +96,49 @@ def _jet(make: _Inputs) -> torch.Tensor:
     )
 
 
+def _pooling(make: _Inputs) -> torch.Tensor:
+    """DeepSeek V4's overlapping pools, in two steps that cut a group, and rope of a query."""
+    values, scores = make.normal(2, 30, 256)
+    positions, requests = make.ints(range(30)), make.ints([0] * 30)
+    state = ops.PoolState(make.zeros(2, 8, 256), make.zeros(2, 8, 256), make.ints([[1]]))
+    bias, weight, rope = (
+        make.normal(4, 256),
+        make.normal(128),
+        (make.normal(30, 32), make.normal(30, 32)),
+    )
+    pool = partial(ops.gated_pool, overlap=True, norm_weight=weight, rope=rope)
+    entries = [
+        pool(values[rows], scores[rows], bias, state, positions[rows], requests[rows])
+        for rows in (slice(6), slice(6, 30))
+    ]
+    q = ops.apply_rope(make.normal(30, 1, 128), positions, rope, norm_eps=1e-6)
+    tokens = ops.pools_to_tokens(make.ints([[0, 2, -1]] * 30), positions, 4)
+    return torch.cat([*entries, q[:, 0], tokens.repeat(1, 9)[:, :128].to(q.dtype).sin()])
+
+
+def _mhc(make: _Inputs) -> torch.Tensor:
+    streams, fn = make.normal(35, 4, 1024), make.normal(24, 4096, scale=0.02).float()
+    scale, base, weight = make.normal(3), make.normal(24), make.normal(1024)
+    x, post, comb = ops.mhc_pre(streams, fn, scale, base, norm_weight=weight)
+    return ops.mhc_head(ops.mhc_post(x, streams, post, comb), fn[:4], scale[:1], base[:4])
+
+
+def _experts(weight_format: str, make: _Inputs) -> torch.Tensor:
+    packed = weight_format == "mxfp4"
+    weights = []
+    for rows in (256, 128):
+        codes = make.bytes(3, rows, 64 if packed else 128, among=range(256))
+        blocks = (rows, 4) if packed else (rows // 128, 1)
+        scales = make.bytes(3, *blocks, among=range(121, 124))
+        weights.append((codes if packed else codes & 0xBF, scales))  # e4m3 below 2
+    (gate_up, gate_up_scales), (down, down_scales) = weights
+    return ops.routed_experts(
+        make.normal(5, 128), gate_up, down, make.ints([[2, 0], [1, -1]] * 2 + [[0, 1]]),
+        make.normal(5, 2), weight_format=weight_format, gate_up_scales=gate_up_scales,
+        down_scales=down_scales, limit=1.0,
+    )  # fmt: skip
+
+
 _Check = Callable[[_Inputs], torch.Tensor]
 _CHECKS: dict[str, _Check] = {
     "sparse MLA": partial(_sparse_mla, "plain"),
@@ -99,6 +146,10 @@ _CHECKS: dict[str, _Check] = {
     "indexer": _indexer,
     "encoder attention": _encoder_attention,
     "Jet layer": _jet,
+    "pooling and rope": _pooling,
+    "mHC": _mhc,
+    "experts, block-fp8": partial(_experts, "fp8_block"),
+    "experts, MXFP4": partial(_experts, "mxfp4"),
 }
 
 

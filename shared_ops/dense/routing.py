@@ -47,7 +47,7 @@ def hash_routing(
     check_tensor("token_ids", token_ids, (len(scores),), INDEX_DTYPES, logits.device)
     check_tensor("table", table, ("vocabulary", "topk"), INDEX_DTYPES, logits.device)
     _check_below("token_ids", token_ids, len(table))
-    experts = table[token_ids].long()
+    experts = table.index_select(0, token_ids).long()
     _check_below("table's experts", experts, scores.shape[1])
     return _weights(scores, experts, renormalize, scale), experts
 
@@ -65,5 +65,6 @@ def _weights(scores: Tensor, experts: Tensor, renormalize: bool, scale: float) -
 
 
 def _check_below(name: str, values: Tensor, end: int) -> None:
-    if len(wrong := values[torch.logical_or(values < 0, values >= end)]):
+    """Not on a GPU, where reading them would break a CUDA graph, and indexing asserts the same."""
+    if values.is_cpu and len(wrong := values[torch.logical_or(values < 0, values >= end)]):
         raise ValueError(f"{name} must be from 0 to {end - 1}; got {wrong[0].item()}")

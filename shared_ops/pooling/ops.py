@@ -113,6 +113,9 @@ def _gated_pool(
     norm_weight: Tensor | None, norm_eps: float, cos: Tensor | None, sin: Tensor | None,
     out: Tensor, backend: str | None,
 ) -> None:  # fmt: skip
+    # Under torch.compile, PyTorch rebuilds a written slice as if its base had no storage offset.
+    if state_values.shape != state_scores.shape or state_values.shape[2] != values.shape[1]:
+        raise ValueError("state lost its shape in tracing: slice it outside the compiled function")
     run = GATED_POOL.select(backend, values.device, values.dtype, dim=out.shape[1])
     if out.numel():
         state = PoolState(state_values, state_scores, table, page_size)

@@ -17,6 +17,10 @@ class NormRope(NamedTuple):
     cos: Tensor | None
     sin: Tensor | None
 
+    @property
+    def pairs(self) -> int:
+        return 0 if self.cos is None else self.cos.shape[1]
+
 
 class RopeCall(NamedTuple):
     x: Tensor

@@ -37,3 +37,9 @@ def round_to(x, dtype: tl.constexpr):
     else:
         rounded = x.to(dtype)
     return rounded
+
+
+@triton.jit
+def inverse_root(squares, eps):
+    """NaN where the squares overflowed: zero would pass for an answer."""
+    return tl.rsqrt(squares + eps) + squares * 0.0

@@ -11,8 +11,10 @@ from unittest.mock import patch
 import torch
 
 from shared_ops import (
+    apply_rope,
     encoder_attention,
     indexer_topk,
+    pools_to_tokens,
     positions_to_slots,
     quantize_index_queries,
     write_index_cache,
@@ -21,9 +23,13 @@ from shared_ops import (
 from shared_ops.jet import fused_swiglu
 from shared_ops.sparse_mla import tuning
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
+from tests.shared_ops.experts.problems import FORMATS, Experts
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
 from tests.shared_ops.jet.test_mlp import assert_exact_to_rounding, operands
+from tests.shared_ops.layer_calls import CALLS
+from tests.shared_ops.mhc import problems as mhc
+from tests.shared_ops.pooling.problems import GLM, V4_RATIO_4, V4_RATIO_128, Requests
 from tests.shared_ops.sparse_mla.problems import check, problem
 from tests.support.attention import offsets
 
@@ -72,12 +78,30 @@ def jet(backend):
         assert_exact_to_rounding(fused_swiglu(x, weight), x, weight)
 
 
+def layer_steps(backend):
+    for layout in (GLM, V4_RATIO_4 | {"page_size": 4, "rows": 4}, V4_RATIO_128):
+        requests = Requests(GPU, [260, 5], **layout)
+        requests.step(backend, (0, 0, 6), (1, 0, 3), padding=1)
+        requests.step(backend, (1, 3, 5), (0, 6, 260))
+    pools_to_tokens(**CALLS["pools_to_tokens"](GPU), backend=backend)
+    call = CALLS["apply_rope"](GPU)
+    apply_rope(**call, backend=backend)
+    apply_rope(**call | {"norm_eps": None}, inverse=True, out=call["x"], backend=backend)
+    call = mhc.arguments(GPU, 35, 4, 1100, torch.bfloat16)
+    mhc.check_sublayer(call, backend, out=call["streams"])
+    mhc.check_head(mhc.arguments(GPU, head=True), backend)
+    for weight_format, tokens in product(FORMATS, (3, 600)):
+        experts = Experts(GPU, weight_format, hidden=352, inner=96)
+        experts.check(experts.arguments(tokens), backend)
+
+
 WORKLOADS = {
     "sparse_mla": partial(sparse_mla, "plain"),
     "sparse_mla_fp8": partial(sparse_mla, "fp8_ds_mla"),
     "indexer": indexer,
     "encoder": encoder,
     "jet": jet,
+    "layer_steps": layer_steps,
 }
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What holds alike for the sparse MLA and indexer operators: gradients, autocast and overlap."""
+"""What holds alike for the operators: gradients, autocast and overlap."""
 
 from functools import partial
 
@@ -7,10 +7,13 @@ import torch
 
 import shared_ops
 from tests.shared_ops.indexer.batches import make_batch
+from tests.shared_ops.layer_calls import CALLS
 from tests.shared_ops.sparse_mla.problems import problem
 
 
 def arguments(name, device):
+    if name in CALLS:
+        return CALLS[name](device)
     with torch.device(device):
         rows, slots = torch.randn(3, 576).bfloat16(), torch.arange(3)
         q, scores = torch.randn(3, 4, 128), torch.randn(3, 50)
@@ -37,7 +40,8 @@ def run(name, call, backend):
     """The tensors that come back, and the cache."""
     result = getattr(shared_ops, name)(**call, backend=backend)
     results = () if result is None else result if isinstance(result, tuple) else (result,)
-    return results, call.get("kv", call.get("cache", torch.zeros(1))).clone()
+    cache = call["state"].values if "state" in call else call.get("kv", call.get("cache"))
+    return results, torch.zeros(1) if cache is None else cache.clone()
 
 
 def assert_same_bytes(first, second):
@@ -50,6 +54,7 @@ each_operator = pytest.mark.parametrize(
     [
         "sparse_mla_attention", "write_mla_cache", "quantize_e4m3", "quantize_index_queries",
         "write_index_cache", "indexer_scores", "topk_positions", "indexer_topk",
+        *CALLS,
     ],
 )  # fmt: skip
 each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
@@ -60,7 +65,7 @@ each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_backward_raises_and_no_cache_joins_a_graph(device, name, backend):
     call = arguments(name, device)
     expected = run(name, call, backend)
-    for key in call.keys() & {"q", "latent", "x", "weights", "k", "scores"}:
+    for key in call.keys() & {"q", "latent", "x", "weights", "k", "scores", "streams"}:
         call[key] = call[key].clone().requires_grad_()
     results, cache = run(name, call, backend)
     assert_same_bytes((results, cache), expected)
@@ -108,6 +113,23 @@ def as_int32(tensor, *shape):
         ("write_index_cache", lambda c: {"cache": c["cache"].expand(2, -1, -1)}, "cache .* itself"),
         ("topk_positions", lambda c: {"out": as_int32(c["scores"], 3, 8)}, "out .* overlap scores"),
         ("indexer_topk", lambda c: {"out": as_int32(c["cache"], 3, 8)}, "out .* overlap cache"),
+        (
+            "apply_rope",
+            lambda c: {"x": c["x"][:, :1], "out": c["x"].view(6, 1, 16)[:3]},
+            "overlap x",
+        ),
+        (
+            "gated_pool",
+            lambda c: {"state": c["state"]._replace(scores=c["state"].values)},
+            "overlap",
+        ),
+        (
+            "gated_pool",
+            lambda c: {"values": c["state"].values[0, :5]},
+            "state_values .* overlap values",
+        ),
+        ("pools_to_tokens", lambda c: {"ratio": 1, "out": c["pools"]}, "out .* overlap pools"),
+        ("mhc_post", lambda c: {"y": c["streams"][:, 0], "out": c["streams"]}, "out .* overlap y"),
     ],
 )
 @each_backend

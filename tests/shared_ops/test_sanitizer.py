@@ -21,7 +21,9 @@ OPERATORS = {
     "indexer": "indexer_topk",
     "encoder": "encoder_attention",
     "jet": "jet_core",
+    "layer_steps": "gated_pool",
 }
+PORTABLE_ONLY = {"layer_steps"}
 
 pytestmark = [
     pytest.mark.gpu,
@@ -58,8 +60,15 @@ def run_sanitized(tool, usage_folder, *arguments):
     return process.returncode, output
 
 
-@pytest.mark.parametrize("workload", sanitized.WORKLOADS)
-@pytest.mark.parametrize("backend", ["triton", pytest.param("hopper", marks=needs_hopper)])
+@pytest.mark.parametrize(
+    ("backend", "workload"),
+    [("triton", workload) for workload in sanitized.WORKLOADS]
+    + [
+        pytest.param("hopper", workload, marks=needs_hopper)
+        for workload in sanitized.WORKLOADS
+        if workload not in PORTABLE_ONLY
+    ],
+)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_nothing_is_found(tool, backend, workload, tmp_path):
     if (tool, backend) == ("racecheck", "hopper") and sanitizer_year() < 2026:

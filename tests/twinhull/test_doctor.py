@@ -9,6 +9,7 @@ import shared_ops
 from shared_ops.runtime.dispatch import all_operators
 from shared_ops.runtime.settings import SETTINGS
 from twinhull import doctor, engines
+from twinhull.self_check import _CHECKS
 
 VLLM = {
     "engine": "vllm",
@@ -36,7 +37,7 @@ def test_a_healthy_host(twinhull, engine_reports, device, monkeypatch):
     assert report["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert report["settings"]["TWINHULL_ENCODER_ATTENTION"] == "off"
     assert "a secret" not in str(report)
-    assert [check["passed"] for check in report["self_check"]] == [True] * 5
+    assert {check["passed"] for check in report["self_check"]} == {True}
     assert {check["checked"] for check in report["self_check"]} == {device.type != "cpu"}
     for row, operator in zip(report["operators"], all_operators(), strict=True):
         if "triton" in operator.backends:  # which any GPU runs
@@ -91,7 +92,7 @@ def test_the_reference_against_itself_checks_nothing(
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setenv("TWINHULL_USAGE_DIR", str(tmp_path))
     text = twinhull.text("doctor")
-    assert (text.count("not checked"), text.count("Nothing was checked")) == (5, 1)
+    assert (text.count("not checked"), text.count("Nothing was checked")) == (len(_CHECKS), 1)
     assert list(tmp_path.iterdir()) == [], "the doctor's runs would pass for a server's"
 
 

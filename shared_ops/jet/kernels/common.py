@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from shared_ops.runtime.offsets import are_malformed
-from shared_ops.runtime.triton_helpers import LOG2_E
+from shared_ops.runtime.triton_helpers import LOG2_E, inverse_root
 
 # Counts that change from batch to batch, and index tensors that engines slice at any offset.
 COUNTS = ("tokens", "sequences", "slots", "num_decodes", "blocks_each")
@@ -37,20 +37,14 @@ def gates(decay, beta, a_log, dt_bias):
 
 
 @triton.jit
-def _inverse_root(squares, eps):
-    """NaN where the squares overflowed: zero would pass for an answer."""
-    return tl.rsqrt(squares + eps) + squares * 0.0
-
-
-@triton.jit
 def inverse_length(sum_of_squares):
-    return _inverse_root(sum_of_squares, 1e-6)
+    return inverse_root(sum_of_squares, 1e-6)
 
 
 @triton.jit
 def gated_norm(x, mean_square, gate, weight, eps):
     """Zeros stay zeros whatever their gate holds: the gate of a padding token may be NaN."""
-    normed = x * _inverse_root(mean_square, eps) * weight.to(tl.float32)
+    normed = x * inverse_root(mean_square, eps) * weight.to(tl.float32)
     return tl.where(x == 0, 0.0, normed * silu(gate.to(tl.float32)))
 
 

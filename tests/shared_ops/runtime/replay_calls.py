@@ -7,8 +7,10 @@ from unittest.mock import patch
 import torch
 from triton.compiler import CompiledKernel
 
+import shared_ops
 from shared_ops import encoder_attention, indexer_topk, sparse_mla_attention, write_mla_cache
 from shared_ops.runtime.launch import Launcher
+from tests.shared_ops import layer_calls
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
 from tests.shared_ops.sparse_mla.problems import problem
@@ -42,6 +44,12 @@ def _jet():
     return partial(Core(lengths=[1, 70], **JET_2B | {"heads": 2}, device="cpu").run, "hopper")
 
 
+def _call(name):
+    if make := layer_calls.CALLS.get(name):
+        return partial(getattr(shared_ops, name), **make("cpu"), backend="triton")
+    return globals()[f"_{name}"]()
+
+
 def _described(value, live, order):
     """A tensor or its address becomes its storage's number, by first use, and its offset."""
     if isinstance(value, tuple):
@@ -67,7 +75,7 @@ def check_replays(*names):
     CompiledKernel.__getitem__ = lambda kernel, grid: partial(listed, kernel, grid)
     gc.freeze()
     for name in names:
-        for number, call in enumerate([globals()[f"_{name}"]() for _ in range(CALLS)]):
+        for number, call in enumerate([_call(name) for _ in range(CALLS)]):
             launches.append([])
             order.clear()
             with patch.object(Launcher, "__call__", Launcher.__call__ if number < 2 else None):

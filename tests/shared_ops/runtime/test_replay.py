@@ -11,6 +11,7 @@ from shared_ops.runtime import replay
 from shared_ops.runtime.launch import Launcher
 from shared_ops.runtime.overlap import check_no_overlap
 from shared_ops.runtime.recording import launch_observer
+from tests.shared_ops.layer_calls import CALLS
 from tests.shared_ops.runtime.replay_calls import check_replays
 from tests.support.ahead_of_time import compile_launches
 
@@ -101,5 +102,5 @@ def test_only_tested_releases_replay(monkeypatch):
 
 @pytest.mark.slow
 def test_the_operators_replay_their_own_launches():
-    names = ["sparse", "cache_write", "indexer", "encoder", "jet"]
+    names = ["sparse", "cache_write", "indexer", "encoder", "jet", *CALLS]
     assert compile_launches(check_replays, 90, *names)

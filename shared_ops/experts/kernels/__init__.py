@@ -1,0 +1,1 @@
+"""The experts' kernels. Importing a module here imports Triton."""

@@ -1,0 +1,1 @@
+"""The mHC kernels. Importing a module here imports Triton."""

@@ -1,0 +1,1 @@
+"""The pooling kernels. Importing a module here imports Triton."""

@@ -1,0 +1,1 @@
+"""The rope kernel. Importing a module here imports Triton."""
