@@ -1,6 +1,7 @@
 """Choosing an operator's backend, and saying why the others cannot run."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from importlib import import_module
@@ -170,6 +171,13 @@ class Operator:
         raise ValueError(f"no backend can run {self.name} ({'; '.join(refused)})")
 
 
+def _made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device."""
+    if device.index == torch.cuda.current_device():
+        return nullcontext()
+    return torch.cuda.device(device)
+
+
 def _guarded(backend: Backend, device: torch.device) -> Callable[..., Any]:
     """The backend's function, shielded from the caller's autocast and current device."""
     if backend.name not in ("triton", "hopper"):
@@ -177,7 +185,7 @@ def _guarded(backend: Backend, device: torch.device) -> Callable[..., Any]:
             return backend.function
         shield: Callable[[], Any] = partial(torch.autocast, device.type, enabled=False)
     elif _on_gpus(device) and torch.cuda.device_count() > 1:
-        shield = partial(torch.cuda.device, device)  # Triton launches on the current device
+        shield = partial(_made_current, device)
     else:
         return backend.function
 

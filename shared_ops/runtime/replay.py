@@ -23,7 +23,7 @@ TORCH_RELEASES = ((2, 11), (2, 14))
 
 _MAX_SIGNATURES = 512
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
-_SCALARS = {int, float, bool, str, type(None)}
+_SCALARS = {int, float, bool, str, type(None), torch.dtype}
 
 
 @dataclass
@@ -111,12 +111,12 @@ def _placement(addresses: list[int], spans: list[int]) -> tuple[Any, ...]:
 
     The first selects the compiled kernels, and the second settles the check for overlap.
     """
-    placement: list[Any] = [address & 15 for address in addresses]
+    distances = []
     first = end = 0
     for number in sorted(range(len(addresses)), key=addresses.__getitem__):
         if (start := addresses[number]) < end:
-            placement.append((first, number, start - addresses[first]))
+            distances.append((first, number, start - addresses[first]))
             end = max(end, start + spans[number])
         else:
             first, end = number, start + spans[number]
-    return tuple(placement)
+    return (*[address & 15 for address in addresses], *sorted(distances))

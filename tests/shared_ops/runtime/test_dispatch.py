@@ -1,5 +1,7 @@
 """Choosing a backend, and saying why not."""
 
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 
@@ -92,6 +94,16 @@ def test_a_mistyped_backend_setting_is_refused(operator, monkeypatch):
     monkeypatch.setenv("TWINHULL_BACKEND", "hopper")
     with pytest.raises(ValueError, match="TWINHULL_BACKEND must be one of auto, triton, reference"):
         operator.select(None, CPU, torch.float32)
+
+
+@pytest.mark.parametrize("current", [0, 1])
+def test_a_kernel_switches_gpu_only_if_it_must(monkeypatch, current):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "device", switch := MagicMock())
+    assert Operator("op", Backend("triton", "math:sqrt")).select(None, GPU, torch.float16)(4) == 2
+    assert [call.args for call in switch.call_args_list] == [(GPU,)] * current
+    assert switch.return_value.__enter__.call_count == current
 
 
 def test_rocm_gets_no_kernels(monkeypatch):
