@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shared_ops.encoder import *  # noqa: F403
+    from shared_ops.encoder.ops import *  # noqa: F403
     from shared_ops.experts.ops import *  # noqa: F403
     from shared_ops.formats.index_page import index_cache_views as index_cache_views
     from shared_ops.hybrid import *  # noqa: F403
     from shared_ops.indexer.ops import *  # noqa: F403
-    from shared_ops.jet import *  # noqa: F403
+    from shared_ops.jet.ops import *  # noqa: F403
     from shared_ops.mhc.ops import *  # noqa: F403
     from shared_ops.pooling.call import PoolState as PoolState
     from shared_ops.pooling.ops import *  # noqa: F403
@@ -35,8 +35,8 @@ _EXPORTS = {
         "topk_positions",
         "write_index_cache",
     ),
-    "encoder": ("encoder_attention",),
-    "jet": ("dynamic_conv", "gated_delta_rule", "gated_rms_norm"),
+    "encoder.ops": ("encoder_attention",),
+    "jet.ops": ("dynamic_conv", "gated_delta_rule", "gated_rms_norm"),
     "experts.ops": ("dequantize_weight", "routed_experts"),
     "mhc.ops": ("mhc_head", "mhc_post", "mhc_pre"),
     "pooling.call": ("PoolState",),

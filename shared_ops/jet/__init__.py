@@ -1,22 +1,12 @@
-"""Jet-Nemotron's operators."""
+"""Jet-Nemotron's operators. Its single steps are in `shared_ops`, and its fused ones are here."""
 
 from shared_ops.jet.call import JetWeights, SequenceBatch, projection_layout
-from shared_ops.jet.ops import (
-    dynamic_conv,
-    fused_swiglu,
-    gated_delta_rule,
-    gated_rms_norm,
-    jet_core,
-    prepare_swiglu,
-)
+from shared_ops.jet.ops import fused_swiglu, jet_core, prepare_swiglu
 
 __all__ = [
     "JetWeights",
     "SequenceBatch",
-    "dynamic_conv",
     "fused_swiglu",
-    "gated_delta_rule",
-    "gated_rms_norm",
     "jet_core",
     "prepare_swiglu",
     "projection_layout",

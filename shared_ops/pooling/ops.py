@@ -28,7 +28,7 @@ def gated_pool(
     values: Tensor, scores: Tensor, bias: Tensor, state: PoolState,
     positions: Tensor, request_ids: Tensor,
     *, overlap: bool = False, norm_weight: Tensor | None = None, norm_eps: float = 1e-6,
-    rope: tuple[Tensor, Tensor] | None = None, out_dtype: torch.dtype | None = None,
+    rope: tuple[Tensor, ...] | None = None, out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:  # fmt: skip
     """Pool each group of `ratio` tokens into one entry, and keep the tokens for later steps.

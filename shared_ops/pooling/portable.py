@@ -32,10 +32,10 @@ def gated_pool(call: PoolCall) -> None:
     indices = dense_rows(call.positions), dense_rows(call.request_ids)
     batch = Batch(values, scores, values.stride(0), scores.stride(0), *indices, tokens)
     kept_values, kept_scores, table, page_size = call.state
-    state = KernelState(
-        kept_values, kept_scores, *kept_values.stride()[:2], *kept_scores.stride()[:2],
-        len(kept_values), table, *table.shape, *table.stride(),
-    )  # fmt: skip
+    strides = *kept_values.stride()[:2], *kept_scores.stride()[:2]
+    state = KernelState._make(
+        (kept_values, kept_scores, *strides, len(kept_values), table, *table.shape, *table.stride())
+    )
     paging = kept_values.shape[1], page_size or 0
     pool = _pooler(call.ratio, call.members, call.out.shape[1], call.steps.pairs, *paging)
     pool((tokens,), batch, state, bias, bias.stride(0), kernel_steps(call.steps), call.out)

@@ -30,7 +30,7 @@ class RopeCall(NamedTuple):
     out: Tensor
 
 
-def check_rope(rope: tuple[Tensor, Tensor], dim: int, device: torch.device) -> None:
+def check_rope(rope: tuple[Tensor, ...], dim: int, device: torch.device) -> None:
     if not isinstance(rope, tuple) or len(rope) != 2:
         raise TypeError(f"rope must be a tuple of two tensors, cos and sin; got {type(rope)}")
     cos, sin = rope

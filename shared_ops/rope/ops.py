@@ -20,7 +20,7 @@ from shared_ops.runtime.torch_ops import opaque_op
 @forward_only
 @replayed
 def apply_rope(
-    x: Tensor, positions: Tensor, rope: tuple[Tensor, Tensor],
+    x: Tensor, positions: Tensor, rope: tuple[Tensor, ...],
     *, inverse: bool = False, norm_eps: float | None = None, norm_weight: Tensor | None = None,
     out: Tensor | None = None, backend: str | None = None,
 ) -> Tensor:  # fmt: skip
@@ -49,7 +49,8 @@ def apply_rope(
         if norm_eps is None:
             raise ValueError("norm_weight needs norm_eps, which turns the norm on")
     out = output_like(out, x)
-    _apply_rope(x, positions, norm_weight, norm_eps, *rope, inverse, out, backend)
+    cos, sin = rope
+    _apply_rope(x, positions, norm_weight, norm_eps, cos, sin, inverse, out, backend)
     return out
 
 

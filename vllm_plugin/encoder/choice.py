@@ -16,7 +16,7 @@ def reason_to_keep_vllms() -> str | None:
 
 def choose_override() -> type | None:
     """Our layer for this device, or None. Asking initialises an NPU, so only workers may."""
-    from shared_ops.encoder import is_ascend_310p
+    from shared_ops.encoder.ascend_device import is_ascend_310p
     from vllm_plugin.encoder import layers
 
     if _platform_is_ascend() and is_ascend_310p():

@@ -9,7 +9,7 @@ from vllm.model_executor.models.vision import get_multimodal_config, get_vit_att
 from vllm.platforms import current_platform
 
 from shared_ops import encoder_attention
-from shared_ops.encoder import MAX_HEAD_SIZE
+from shared_ops.encoder.backends import MAX_HEAD_SIZE
 from shared_ops.models.encoder import warm_up_encoder
 from shared_ops.runtime.dispatch import kernel_refusal
 from vllm_plugin.names import ENCODER_VARIABLE

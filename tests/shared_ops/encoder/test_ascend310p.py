@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from shared_ops import encoder_attention
-from shared_ops.encoder import ascend310p, is_ascend_310p
+from shared_ops.encoder import ascend310p
+from shared_ops.encoder.ascend_device import is_ascend_310p
 from shared_ops.encoder.backends import ENCODER_ATTENTION
 from shared_ops.runtime.log import warn_once
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv

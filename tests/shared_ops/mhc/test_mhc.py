@@ -92,7 +92,10 @@ def test_bad_input_around_a_sublayer():
         mhc_post(x, call["streams"], post[..., None], comb)
     with pytest.raises(TypeError, match=r"y must be torch\.float32"):
         mhc_post(x.half(), call["streams"], post, comb)
+
+
+def test_more_streams_than_the_kernels_take(device):
+    call = arguments(device, count=5)
     with pytest.raises(ValueError, match="up to 4 streams of 16384, not 5 of 64"):
-        mhc_pre(
-            **arguments("cuda" if torch.cuda.is_available() else "cpu", count=5), backend="triton"
-        )
+        mhc_pre(**call, backend="triton")
+    check_sublayer(call, "reference")
