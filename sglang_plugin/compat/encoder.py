@@ -27,7 +27,7 @@ def serve_the_310p(determine: Callable[..., str], *args: Any) -> str:
 
     Remove when SGLang supports that chip.
     """
-    from shared_ops.encoder import is_ascend_310p
+    from shared_ops.encoder.ascend_device import is_ascend_310p
 
     backend = determine(*args)
     return ENCODER_BACKEND if backend == "ascend_attn" and is_ascend_310p() else backend
