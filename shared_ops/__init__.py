@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shared_ops.experts.ops import *  # noqa: F403
     from shared_ops.formats.index_page import index_cache_views as index_cache_views
     from shared_ops.hybrid import *  # noqa: F403
+    from shared_ops.index_inputs.ops import *  # noqa: F403
     from shared_ops.indexer.ops import *  # noqa: F403
     from shared_ops.jet.ops import *  # noqa: F403
     from shared_ops.mhc.ops import *  # noqa: F403
@@ -27,12 +28,11 @@ _EXPORTS = {
         "write_mla_cache",
     ),
     "formats.index_page": ("index_cache_views",),
-    "indexer.ops": (
-        "indexer_scores",
-        "indexer_topk",
+    "indexer.ops": ("indexer_scores", "indexer_topk", "topk_positions"),
+    "index_inputs.ops": (
+        "prepare_index_inputs",
         "quantize_e4m3",
         "quantize_index_queries",
-        "topk_positions",
         "write_index_cache",
     ),
     "encoder.ops": ("encoder_attention",),

@@ -66,6 +66,14 @@ def _indexer(make: _Inputs) -> torch.Tensor:
     return ops.indexer_scores(*batch, max_keys=_KEYS).cpu().gather(1, picked).sort().values
 
 
+def _index_inputs(make: _Inputs) -> torch.Tensor:
+    """The keys. The queries take the same steps, but their rounding would hide a small fault."""
+    q, k, weights = make.normal(3, 64, 128), make.normal(3, 128), make.normal(3, 64)
+    tables = tuple(make.normal(2, 9, 32)), tuple(make.normal(2, 128))
+    steps = {"norm_eps": 1e-6, "interleaved": False, "hadamard": True}
+    return ops.prepare_index_inputs(q, k, weights, make.ints([8, 0, 3]), *tables, **steps)[2]
+
+
 def _encoder_attention(make: _Inputs) -> torch.Tensor:
     q, k, v = make.normal(3, 300, 4, 72)
     return ops.encoder_attention(q, k, v, make.ints([0, 64, 64, 300]))
@@ -144,6 +152,7 @@ _CHECKS: dict[str, _Check] = {
     "sparse MLA": partial(_sparse_mla, "plain"),
     "sparse MLA, fp8 cache": partial(_sparse_mla, "fp8_ds_mla"),
     "indexer": _indexer,
+    "indexer's norm and rope": _index_inputs,
     "encoder attention": _encoder_attention,
     "Jet layer": _jet,
     "pooling and rope": _pooling,

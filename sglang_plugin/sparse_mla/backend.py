@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.runtime_context import get_parallel, get_spec
 
+from sglang_plugin.sparse_mla.indexer import warm_up_glue
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_indexer
@@ -29,6 +30,7 @@ class SparseMlaBackend(AttentionBackend):
         self.attention = LatentAttention(pool.kv_lora_rank, kv_format)
         self.context_length = runner.model_config.context_len
         self._warm_up(runner.model_config)
+        warm_up_glue(runner.model, runner.model_config.dtype)
 
     def _warm_up(self, model: Any) -> None:
         config, pool = model.hf_config, self.token_to_kv_pool

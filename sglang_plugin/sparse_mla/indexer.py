@@ -21,6 +21,15 @@ def stock_rotates(config: Any, is_neox_style: bool) -> bool:
     return bool(getattr(config, "index_apply_hadamard", True)) and not is_fused_without
 
 
+def warm_up_glue(model: nn.Module, dtype: torch.dtype) -> None:
+    """Its kernel is specialised on the layer's own tables, so `warm_up_indexer` leaves it out."""
+    if layer := next((x for x in model.modules() if isinstance(x, TwinhullIndexer)), None):
+        zeros = layer.k_norm.weight.new_zeros
+        q, k, weights = (zeros((2, width), dtype=dtype) for width in layer.widths)
+        positions = zeros(2, dtype=torch.int64)
+        index_operands(q, k, weights, positions, layer.k_norm, layer.rotary_emb, layer.rotates)
+
+
 class TwinhullIndexer(nn.Module):
     """Takes the arguments and parameter names of SGLang's `Indexer`.
 
@@ -49,7 +58,8 @@ class TwinhullIndexer(nn.Module):
         alt_stream: Any,
     ) -> None:
         super().__init__()
-        self.rope_dim, self.index_topk = rope_head_dim, index_topk
+        self.widths = index_n_heads * index_head_dim, index_head_dim, index_n_heads
+        self.index_topk = index_topk
         self.rotates = stock_rotates(config, is_neox_style)
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
@@ -84,10 +94,10 @@ class TwinhullIndexer(nn.Module):
         """Caches this batch's keys. Returns int32 [tokens, top-k] cache slots, padded with -1."""
         if forward_batch.forward_mode.is_idle():
             return x.new_full((len(x), self.index_topk), -1, dtype=torch.int32)
-        q, k, weights = self.wq_b(q_lora)[0], self.k_norm(self.wk(x)[0]), self.weights_proj(x)[0]
+        q, k, weights = self.wq_b(q_lora)[0], self.wk(x)[0], self.weights_proj(x)[0]
         backend = get_attn_backend()
         return select_keys(
-            *index_operands(q, k, weights, positions, self.rotary_emb, self.rope_dim, self.rotates),
+            *index_operands(q, k, weights, positions, self.k_norm, self.rotary_emb, self.rotates),
             *(backend.index_cache(layer_id), forward_batch.out_cache_loc, backend.forward_metadata),
             topk=self.index_topk,
             as_slots=True,

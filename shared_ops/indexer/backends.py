@@ -14,15 +14,10 @@ from shared_ops.runtime.dispatch import (
     triton_backend,
 )
 
-# A program holds a whole row, all of a token's heads, and four times the top-k in its registers.
-_MAX_ROW = 8192
+# A program holds all of a token's heads, and four times the top-k, in its registers.
 _MAX_HEADS = 128
 _KEY_SIZES = (32, 64, 128)
 _MAX_TOPK = 8192
-
-
-def _row_refusal(device: torch.device, dtype: torch.dtype, dim: int = 128) -> str | None:
-    return f"it takes rows of up to {_MAX_ROW} values, not {dim}" if dim > _MAX_ROW else None
 
 
 def _selection_refusal(
@@ -74,8 +69,6 @@ def _scoring_operator(name: str) -> Operator:
     return _operator(name, _selection_refusal, hopper)
 
 
-QUANTIZE_E4M3 = _operator("quantize_e4m3", _row_refusal)
-WRITE_INDEX_CACHE = _operator("write_index_cache", _row_refusal)
 INDEXER_SCORES = _scoring_operator("indexer_scores")
 TOPK_POSITIONS = _operator("topk_positions", _selection_refusal)
 INDEXER_TOPK = _scoring_operator("indexer_topk")

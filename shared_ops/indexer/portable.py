@@ -9,7 +9,6 @@ import torch
 from shared_ops.indexer import tuning
 from shared_ops.indexer.call import PagedKeys
 from shared_ops.indexer.kernels.pages import KernelKeys
-from shared_ops.indexer.kernels.quantize import quantize_kernel, write_index_cache_kernel
 from shared_ops.indexer.kernels.scores import indexer_scores_kernel
 from shared_ops.indexer.kernels.spans import Queries
 from shared_ops.indexer.kernels.topk import topk_pass_kernel
@@ -18,7 +17,6 @@ from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import Gpu, gpu_of
 from shared_ops.runtime.launch import Launcher
 
-_ROUNDED_PER_PROGRAM = 2048
 _ROW_ALIGNMENT = 32  # scores: a cache line
 
 _NO_CACHE = KernelKeys._make([None] * len(KernelKeys._fields))
@@ -50,29 +48,6 @@ def _portable_scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher
         NATIVE=gpu.converts_e4m3,
         GROUP=tuning.portable_group(shapes["BLOCK_H"]),
         num_stages=tuning.PORTABLE_STAGES,
-    )
-
-
-def quantize_e4m3(
-    x: torch.Tensor, weights: torch.Tensor | None, values: torch.Tensor, scales: torch.Tensor
-) -> None:
-    tokens, heads, dim = x.shape
-    x, weights = dense_rows(x), None if weights is None else dense_rows(weights)
-    launch, block_rows = _rounder(gpu_of(x.device), dim, None)
-    launch(
-        (cdiv(tokens * heads, block_rows),),
-        *(x, weights, values.view(torch.uint8), scales, tokens * heads, heads),
-        *(x.stride(0), x.stride(1), 0 if weights is None else weights.stride(0)),
-    )
-
-
-def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
-    (tokens, dim), (pages, page_size, _) = k.shape, cache.shape
-    k = dense_rows(k)
-    launch, block_rows = _rounder(gpu_of(k.device), dim, page_size)
-    launch(
-        (cdiv(tokens, block_rows),),
-        *(k, cache, dense_rows(slots), tokens, pages, k.stride(0), cache.stride(0)),
     )
 
 
@@ -200,14 +175,3 @@ def _selector(gpu: Gpu, padded_topk: int, page_size: int) -> tuple[Launcher, int
         num_stages=1,
     )
     return launch, tile
-
-
-@cache
-def _rounder(gpu: Gpu, dim: int, page_size: int | None) -> tuple[Launcher, int]:
-    """The kernel that rounds into pages of this size, or into a dense tensor."""
-    block = next_power_of_2(dim)
-    rows = max(1, _ROUNDED_PER_PROGRAM // block)
-    constants = {"DIM": dim, "NATIVE": gpu.converts_e4m3, "BLOCK_ROWS": rows, "BLOCK_D": block}
-    if page_size is None:
-        return Launcher(quantize_kernel, **constants), rows
-    return Launcher(write_index_cache_kernel, PAGE=page_size, **constants), rows

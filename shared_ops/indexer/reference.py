@@ -5,33 +5,13 @@ from functools import partial
 
 import torch
 
-from shared_ops.formats.index_page import E4M3, SMALLEST_PEAK, index_cache_views
+from shared_ops.formats.index_page import E4M3, index_cache_views
 from shared_ops.indexer.call import PagedKeys
 
 _TILE_ELEMENTS = 1 << 22  # in the largest intermediate tensor
 _KEYS_PER_TILE = 4096  # of one product
 _KEYS_PER_SORT = 1 << 20
 _UNSEEN = float("-inf")
-
-
-def quantize_e4m3(
-    x: torch.Tensor, weights: torch.Tensor | None, values: torch.Tensor, scales: torch.Tensor
-) -> None:
-    for tokens in _slices(len(x), _TILE_ELEMENTS // x[0].numel()):
-        values[tokens], row_scales = _round_rows(x[tokens])
-        scales[tokens] = row_scales if weights is None else row_scales * weights[tokens]
-
-
-def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
-    pages, page_size, _ = cache.shape
-    values, scales = index_cache_views(cache)
-    slots = slots.long()
-    kept = ((slots >= 0) & (slots < pages * page_size)).nonzero()[:, 0]
-    for some in _slices(len(kept), _TILE_ELEMENTS // k.shape[1]):
-        tokens = kept[some]
-        where = (slots[tokens] // page_size, slots[tokens] % page_size)
-        rounded, scales[where] = _round_rows(k[tokens])
-        values.view(torch.uint8)[where] = rounded.view(torch.uint8)
 
 
 def indexer_scores(
@@ -91,16 +71,6 @@ def _positions(span: slice, device: torch.device) -> torch.Tensor:
 
 def _columns(scores: torch.Tensor, span: slice) -> torch.Tensor:
     return scores[:, span]
-
-
-def _round_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    x = x.float()
-    peak = x.abs().amax(-1).clamp_min(SMALLEST_PEAK)
-    mantissa, exponent = torch.frexp(peak)  # 448 is 0.875 · 2⁹
-    scales = torch.ldexp(torch.ones_like(peak), exponent - 9 + (mantissa > 0.875))
-    finite = peak.isfinite()
-    values = torch.where(finite[..., None], x / scales[..., None], 0.0)
-    return values.to(E4M3), scales.masked_fill_(~finite, float("nan"))
 
 
 def _token_groups(

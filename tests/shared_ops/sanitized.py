@@ -24,6 +24,7 @@ from shared_ops.jet import fused_swiglu
 from shared_ops.sparse_mla import tuning
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.shared_ops.experts.problems import FORMATS, Experts
+from tests.shared_ops.index_inputs import test_prepare
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
 from tests.shared_ops.jet.test_mlp import assert_exact_to_rounding, operands
@@ -49,6 +50,7 @@ def sparse_mla(kv_format, backend):
 
 
 def indexer(backend):
+    test_prepare.assert_prepares(test_prepare.problem(GPU) | {"hadamard": True})
     batch = make_batch([(1, 34_000), (9, 700), (1, 5)], GPU, heads=64)
     k, q = torch.randn(2, 128, device=GPU), torch.randn(11, 64, 128, device=GPU)
     write_index_cache(k, batch.cache, torch.tensor([70, -1], device=GPU))

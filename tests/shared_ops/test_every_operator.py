@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import shared_ops
+from tests.shared_ops.index_inputs.test_prepare import problem as index_inputs
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.layer_calls import CALLS
 from tests.shared_ops.sparse_mla.problems import problem
@@ -28,6 +29,7 @@ def arguments(name, device):
             "slots": slots,
         },
         "quantize_e4m3": {"x": q},
+        "prepare_index_inputs": index_inputs(device),
         "quantize_index_queries": {"q": q, "weights": batch["weights"]},
         "write_index_cache": {"k": q[:, 0], "cache": cache, "slots": slots},
         "indexer_scores": batch | {"max_keys": 50},
@@ -55,6 +57,7 @@ each_operator = pytest.mark.parametrize(
         "sparse_mla_attention", "write_mla_cache", "quantize_e4m3", "quantize_index_queries",
         "write_index_cache", "indexer_scores", "topk_positions", "indexer_topk",
         *CALLS,
+        "prepare_index_inputs",
     ],
 )  # fmt: skip
 each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])

@@ -90,8 +90,11 @@ def ask_about_the_picture(server):
     reply = server.post(
         "/v1/chat/completions",
         messages=[{"role": "user", "content": content}],
-        **{"max_tokens": 6, "temperature": 0, "ignore_eos": True},
-        **{"logprobs": True, "return_token_ids": True},
+        max_tokens=6,
+        temperature=0,
+        ignore_eos=True,
+        logprobs=True,
+        return_token_ids=True,
     )
     choice = reply["choices"][0]
     logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]

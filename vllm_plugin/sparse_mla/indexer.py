@@ -55,7 +55,6 @@ class Indexer(nn.Module):
         self.topk_tokens = config.index_topk
         self.n_head = config.index_n_heads
         self.head_dim = config.index_head_dim
-        self.rope_dim = config.qk_rope_head_dim
         self.max_model_len = vllm_config.model_config.max_model_len
         self.topk_indices_buffer = topk_indices_buffer
         self.wq_b = ReplicatedLinear(
@@ -83,7 +82,7 @@ class Indexer(nn.Module):
     ) -> None:
         k, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], -1)
         operands = index_operands(
-            self.wq_b(q_latent)[0], self.k_norm(k), weights, positions, rotary_emb, self.rope_dim
+            self.wq_b(q_latent)[0], k, weights, positions, self.k_norm, rotary_emb
         )
         _select_keys(*operands, self.topk_indices_buffer, self.k_cache.prefix, self.max_model_len)
 

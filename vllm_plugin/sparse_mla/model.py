@@ -18,6 +18,7 @@ from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.sparse.checkpoint import CheckedDraftLoad, CheckedLoad
 from shared_ops.models.sparse.layer import set_latent_norm_eps
 from vllm_plugin.compat.sparse_mla import CHECK_RELOADS, SKIP_BF16_ROUTER, USE_OUR_INDEXER
+from vllm_plugin.sparse_mla.rope import replace_unfused_ropes
 
 _STREAMS = ["hidden_states", "residual"]
 
@@ -87,6 +88,7 @@ def _built_for_twinhull(model: nn.Module, config: VllmConfig) -> Iterator[None]:
     with USE_OUR_INDEXER.applied(), SKIP_BF16_ROUTER.applied() if is_float32 else nullcontext():
         yield
     set_latent_norm_eps(model)
+    replace_unfused_ropes(model)
     CHECK_RELOADS.apply()
 
 

@@ -1,6 +1,5 @@
 """The steps of a sparse attention layer that both engines run, in their order."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,20 +8,17 @@ from torch import nn
 
 from shared_ops import (
     indexer_topk,
-    quantize_index_queries,
+    prepare_index_inputs,
     sparse_mla_attention,
     write_index_cache,
     write_mla_cache,
 )
 from shared_ops.models.sparse.config import INNER_NORM_EPS
 from shared_ops.models.sparse.ranks import Ranks, fill_in_turns, keep_the_groups_best
-from shared_ops.models.sparse.rotation import hadamard_rotate
 from shared_ops.runtime.arithmetic import round_up
 
 _KEYS_GRANULE = 1024
 SPLIT_MIN_TOKENS = 1024  # as in vLLM's own split
-
-Rope = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass
@@ -47,25 +43,24 @@ def index_operands(
     k: torch.Tensor,
     weights: torch.Tensor,
     positions: torch.Tensor,
-    rope: Rope,
-    rope_width: int,
+    norm: Any,
+    rope: Any,
     rotate: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The e4m3 queries, their weights and the keys, from the indexer's projections.
+    """The e4m3 queries, their weights and the keys, from the indexer's three projections.
 
-    Overwrites q [tokens, heads × dim] and the normed k [tokens, dim]. The model also scales the
-    weights by positive constants, which changes no selection. `rotate` applies the Hadamard
-    rotation to q and k before they are rounded.
+    `norm` and `rope` are the engine's modules, of which only the tensors are used. The model also
+    scales the weights by positive constants, which changes no selection. `rotate` applies the
+    Hadamard rotation to q and k before they are rounded.
     """
-    q = q.unflatten(-1, (-1, k.shape[-1]))
-    parts = q[..., :rope_width], k[:, None, :rope_width]
-    for part, turned in zip(parts, rope(positions, *parts), strict=True):
-        # An engine's rope may work in place, and torch may refuse to copy a view onto itself.
-        if torch.compiler.is_compiling() or turned.data_ptr() != part.data_ptr():
-            part.copy_(turned.reshape(part.shape))
-    if rotate:
-        q, k = hadamard_rotate(q), hadamard_rotate(k)
-    return *quantize_index_queries(q, weights), k
+    return prepare_index_inputs(
+        *(q.unflatten(-1, (-1, k.shape[-1])), k, weights, positions),
+        rope=rope.cos_sin_cache.chunk(2, -1),
+        norm=(norm.weight, norm.bias),
+        norm_eps=INNER_NORM_EPS,
+        interleaved=not rope.is_neox_style,
+        hadamard=rotate,
+    )
 
 
 def select_keys(

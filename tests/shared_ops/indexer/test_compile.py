@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shared_ops import indexer_topk, quantize_index_queries, write_index_cache
+from shared_ops import indexer_topk, prepare_index_inputs, quantize_index_queries, write_index_cache
 from tests.support.ahead_of_time import (
     GPUS,
     TRITON_RELEASES,
@@ -19,6 +19,9 @@ def run_layer(tokens, keys, heads=64, page_size=64, backend="triton"):
     q = torch.empty(tokens, heads, 128, dtype=torch.bfloat16)
     write_index_cache(q[:, 0], cache, indices, backend="triton")
     queries = quantize_index_queries(q, torch.empty(tokens, heads), backend="triton")
+    rope, norm = torch.empty(keys, 64).chunk(2, 1), torch.empty(2, 128).unbind()
+    steps = {"norm_eps": 1e-6, "interleaved": False, "hadamard": True, "backend": "triton"}
+    prepare_index_inputs(q, q[:, 0], queries[1], indices, rope, norm, **steps)
     table = torch.empty(tokens, -(-keys // page_size), dtype=torch.int32)
     indexer_topk(*queries, cache, table, indices, indices, 2048, max_keys=keys, backend=backend)
 
@@ -34,10 +37,10 @@ def serve_other_models():
 
 
 @pytest.mark.parametrize("arch", GPUS)
-def test_four_kernels_serve_every_batch_and_fit_the_gpu(arch):
+def test_five_kernels_serve_every_batch_and_fit_the_gpu(arch):
     launches = compile_launches(serve_growing_batches, arch)
     assert_fit(launches, arch)
-    assert len({launch.binary for launch in launches}) == 4
+    assert len({launch.binary for launch in launches}) == 5
 
 
 @pytest.mark.parametrize("arch", [86, 100, 120])
@@ -51,4 +54,4 @@ def test_the_hopper_backend_compiles_under_each_triton(release):
     launches = compile_launches(serve_growing_batches, 90, "hopper", triton_path=path)
     assert_fit(launches, 90)
     assert "hopper_scores_kernel" in {launch.kernel for launch in launches}
-    assert len({launch.binary for launch in launches}) == 4
+    assert len({launch.binary for launch in launches}) == 5

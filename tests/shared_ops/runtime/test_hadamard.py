@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shared_ops.models.sparse.rotation import hadamard_rotate
+from shared_ops.runtime.hadamard import hadamard_rotate
 from testbed.cases.sparse_mla_reference import butterfly
 
 

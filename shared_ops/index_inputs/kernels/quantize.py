@@ -10,7 +10,7 @@ _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
 
 @triton.jit
-def _round_rows(x, NATIVE: tl.constexpr):
+def round_rows(x, NATIVE: tl.constexpr):
     x = x.to(tl.float32)
     size = tl.abs(x)
     peak = tl.max(tl.where(size == size, size, float("inf")), 1)
@@ -31,7 +31,7 @@ def quantize_kernel(
     dims = tl.arange(0, BLOCK_D)[None, :]
     inside = (row < rows)[:, None] & (dims < DIM)
     source = x + token * x_stride + head * x_head_stride
-    codes, scale = _round_rows(tl.load(source[:, None] + dims, inside, 0.0), NATIVE)
+    codes, scale = round_rows(tl.load(source[:, None] + dims, inside, 0.0), NATIVE)
     if weights is not None:
         scale *= tl.load(weights + token * weights_stride + head, row < rows).to(tl.float32)
     tl.store(values + row[:, None] * DIM + dims, codes, inside)
@@ -50,7 +50,7 @@ def write_index_cache_kernel(
     kept = (slot >= 0) & (page < pages)
     dims = tl.arange(0, BLOCK_D)[None, :]
     inside = kept[:, None] & (dims < DIM)
-    codes, scale = _round_rows(tl.load(k + token[:, None] * k_stride + dims, inside, 0.0), NATIVE)
+    codes, scale = round_rows(tl.load(k + token[:, None] * k_stride + dims, inside, 0.0), NATIVE)
     key_at, scale_at = locate_keys(cache + page * page_stride, in_page, PAGE, DIM)
     tl.store(key_at[:, None] + dims, codes, inside)
     tl.store(scale_at, scale, kept)
