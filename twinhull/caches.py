@@ -4,32 +4,47 @@ from typing import Any
 
 import torch
 
-from shared_ops.formats import FP8_DS_MLA, PLAIN, PageFormat
-from shared_ops.formats.index_page import SCALE_BYTES
+from shared_ops.formats import PLAIN
 from shared_ops.hybrid import RequestMemory, pipeline_stages, request_memory
 from shared_ops.hybrid.engine_dtypes import kv_dtype
 from shared_ops.hybrid.sharding import shard
-from shared_ops.models.sparse.config import shares_topk
+from shared_ops.models import families
 from shared_ops.runtime.checks import check_choice
+from twinhull.footprints.base import Cache, Footprint, Split
+from twinhull.footprints.glm53 import Glm53Footprint
+from twinhull.footprints.jet import JetFootprint
+from twinhull.footprints.latent import LatentFootprint
+from twinhull.footprints.v4 import V4Footprint
 
 # Each engine's names for a latent cache of fp8 rows, its own first.
 FP8_FLAGS = {"vllm": ("fp8_ds_mla", "fp8", "fp8_e4m3"), "sglang": ("fp8_e4m3",)}
+_FOOTPRINTS: dict[str, type[Footprint]] = {
+    families.DEEPSEEK_V32.name: LatentFootprint,
+    families.DEEPSEEK_V4.name: V4Footprint,
+    families.GLM_5.name: LatentFootprint,
+    families.GLM_53_FLASH.name: Glm53Footprint,
+    families.JET_NEMOTRON.name: JetFootprint,
+}
+
+
+def footprint_of(model: Any, engine: str) -> Footprint:
+    return _FOOTPRINTS[model.family.name](model, engine)
 
 
 def is_sparse(model: Any) -> bool:
     return model.family is not None and model.family.feature == "sparse_mla"
 
 
-def latent_format(model: Any, engine: str, flag: str, dtype: torch.dtype) -> PageFormat:
-    """The format that twinhull's sparse backend takes `--kv-cache-dtype FLAG` for."""
+def cache_under(flag: str, footprint: Footprint, dtype: torch.dtype) -> Cache:
+    """What twinhull makes of `--kv-cache-dtype FLAG`."""
+    engine = footprint.engine
     if flag == "auto":
-        return PLAIN if kv_dtype(model, engine, flag, dtype) == dtype else FP8_DS_MLA
-    check_choice(
-        f"{engine}'s kv_cache_dtype",
-        flag,
-        ("auto", *plain_flags(engine, dtype), *FP8_FLAGS[engine]),
-    )
-    return FP8_DS_MLA if flag in FP8_FLAGS[engine] else PLAIN
+        is_fp8 = kv_dtype(footprint.model, engine, flag, dtype) != dtype
+    else:
+        flags = ("auto", *plain_flags(engine, dtype), *FP8_FLAGS[engine])
+        check_choice(f"{engine}'s kv_cache_dtype", flag, flags)
+        is_fp8 = flag in FP8_FLAGS[engine]
+    return Cache((is_fp8 and footprint.fp8_format) or PLAIN, dtype, flag)
 
 
 def plain_flags(engine: str, dtype: torch.dtype) -> tuple[str, ...]:
@@ -39,32 +54,26 @@ def plain_flags(engine: str, dtype: torch.dtype) -> tuple[str, ...]:
     return ("float16",) if (engine, dtype) == ("vllm", torch.float16) else ()
 
 
+def checked_stages(footprint: Footprint, split: Split) -> list[range]:
+    """Each stage's layers. Raises ValueError for a split that would be refused."""
+    config = footprint.config
+    stages = pipeline_stages(config.num_hidden_layers, split.pp, footprint.engine)
+    shard("num_attention_heads", config.num_attention_heads, split.tp)
+    footprint.check(split, stages)
+    return stages
+
+
 def stage_caches(
     model: Any, context: int, engine: str, tp: int, pp: int, dtype: torch.dtype, flag: str
 ) -> list[RequestMemory]:
     """`model` is what `build_config` returns, and `flag` the value of `--kv-cache-dtype`."""
-    config = model.text_config
-    stages = pipeline_stages(config.num_hidden_layers, pp, engine)
     if not is_sparse(model):
         options: dict[str, Any] = {"dtype": dtype, "kv_cache_dtype": flag, "engine": engine}
         return [
             request_memory(model, context, tp_size=tp, pp_size=pp, pp_rank=rank, **options)
             for rank in range(pp)
         ]
-    # The heads are divided, but every rank keeps whole latent rows and index keys.
-    shard("num_attention_heads", config.num_attention_heads, tp)
-    kv_format = latent_format(model, engine, flag, dtype)
-    row = kv_format.row_bytes(config.kv_lora_rank + config.qk_rope_head_dim, dtype)
-    key = config.index_head_dim + SCALE_BYTES
-    return [
-        RequestMemory(
-            layers=layers,
-            state_layers=0,
-            kv_layers=len(layers),
-            state_bytes=0,
-            kv_bytes=context * sum(row + key * (not shares_topk(config, i)) for i in layers),
-            state_dtype=None,
-            kv_dtype=dtype if kv_format is PLAIN else torch.float8_e4m3fn,
-        )
-        for layers in stages
-    ]
+    footprint, split = footprint_of(model, engine), Split(tp, pp)
+    cache = cache_under(flag, footprint, dtype)
+    stages = checked_stages(footprint, split)
+    return [footprint.request(layers, context, split, cache) for layers in stages]

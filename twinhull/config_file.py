@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 from typing_extensions import TypeAliasType
 
 _MAX_BYTES = 10_000_000
-_MAX_LAYERS = 512
+MAX_LAYERS = 512
 _MAX_ITEMS = 200_000  # a quantised checkpoint may list every expert's matrices
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -33,8 +33,8 @@ def _count(least: int, most: int) -> Any:
 
 
 def _per_layer() -> Any:
-    rule = f"one entry a layer, for at most {_MAX_LAYERS:,} layers"
-    return Field(None, max_length=_MAX_LAYERS, description=rule)
+    rule = f"one entry a layer, for at most {MAX_LAYERS:,} layers"
+    return Field(None, max_length=MAX_LAYERS, description=rule)
 
 
 class _Fields(BaseModel):
@@ -46,13 +46,16 @@ class _Fields(BaseModel):
     model_type: str | None = Field(None, description="a name")
     architectures: list[str] | None = Field(None, description="a list of names")
     quantization_config: dict[str, _Value] | None = Field(None, description="an object")
+    vision_config: dict[str, _Value] | None = Field(None, description="an object")
     hidden_size: int | None = _count(8, 2**20)
-    num_hidden_layers: int | None = _count(1, _MAX_LAYERS)
+    num_hidden_layers: int | None = _count(1, MAX_LAYERS)
     num_labels: int | None = _count(0, 100_000)
-    index_topk_freq: int | None = _count(0, _MAX_LAYERS)
-    index_skip_topk_offset: int | None = _count(0, _MAX_LAYERS)
+    index_topk_freq: int | None = _count(0, MAX_LAYERS)
+    index_skip_topk_offset: int | None = _count(0, MAX_LAYERS)
     layer_types: list[str] | None = _per_layer()
     layers_block_type: list[str] | None = _per_layer()
+    compress_ratios: list[int] | None = _per_layer()
+    num_hash_layers: int | None = _count(0, MAX_LAYERS)
     full_attn_idxs: list[int] | None = _per_layer()
     hybrid_override_pattern: str | None = _per_layer()
     mtp_hybrid_override_pattern: str | None = _per_layer()

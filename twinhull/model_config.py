@@ -13,16 +13,11 @@ from shared_ops import JetNemotronConfig
 from shared_ops.hybrid import HYBRID_FAMILIES
 from shared_ops.models.families import FAMILIES, Family, family_of
 from shared_ops.runtime.checks import check_choice
-from twinhull.config_file import ConfigFile
+from twinhull.config_file import MAX_LAYERS, ConfigFile
 
 # Read by no sizing, and able to make transformers look for other packages or files.
 _IGNORED = ("auto_map", "transformers_version", "torch_dtype")
 _MODEL_TYPES = tuple(dict.fromkeys([*(family.model_type for family in FAMILIES), *HYBRID_FAMILIES]))
-# By the start of the architecture or of the model type. They are easily taken for served models.
-_NOT_SERVED = {
-    ("DeepseekV4", "deepseek_v4"): "DeepSeek V4",
-    ("Glm5Next", "glm5_next"): "GLM-5.3",
-}
 _PAST_THE_LIMIT = {
     "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
@@ -45,6 +40,7 @@ def build_config(file: ConfigFile) -> SimpleNamespace:
     }
     try:
         config = _build(fields)
+        vision = _build_tower(file, fields["model_type"])
     except ValidationError as error:
         fault = error.errors()[0]
         cause = f"{fault['loc'][0]}: {fault['msg']}; got {fault['input']!r:.80}"
@@ -53,6 +49,7 @@ def build_config(file: ConfigFile) -> SimpleNamespace:
         raise ValueError(f"{file.path}: {error}") from error
     return SimpleNamespace(
         text_config=config,
+        vision_config=vision,
         family=family,
         dtype=None,
         mamba_ssm_dtype=file.wrapper.get("mamba_ssm_dtype"),
@@ -97,11 +94,8 @@ def check_context(config: Any, context: int, engine: str) -> None:
 
 def _served_family(file: ConfigFile) -> Family | None:
     fields = file.wrapper | file.fields
-    names = [*(fields.get("architectures") or ()), fields.get("model_type") or ""]
-    for prefixes, name in _NOT_SERVED.items():
-        if any(found.startswith(prefixes) for found in names):
-            raise ValueError(f"{file.path}: twinhull does not serve or size {name}")
-    by_type = (family for family in FAMILIES if family.model_type == _model_type(file))
+    name = str(_model_type(file)).removesuffix("_text")
+    by_type = (family for family in FAMILIES if family.model_type == name)
     return family_of(SimpleNamespace(**fields)) or next(by_type, None)
 
 
@@ -117,19 +111,34 @@ def _build(fields: dict[str, Any]) -> Any:
         config_class = JetNemotronConfig
     elif family in CONFIG_MAPPING:
         config_class = CONFIG_MAPPING[family]
+        config_class = config_class.sub_configs.get("text_config", config_class)
     else:
         raise ValueError(f"model_type {family} needs a newer transformers")
     if fields.get("per_layer_config"):
         raise ValueError(
             "per_layer_config gives layers their own sizes, which twinhull cannot size"
         )
+    return _instance(config_class, fields)
+
+
+def _build_tower(file: ConfigFile, family: str) -> Any:
+    parts = CONFIG_MAPPING[family].sub_configs if family in CONFIG_MAPPING else {}
+    if "vision_config" not in parts:
+        return None
+    tower = _instance(parts["vision_config"], file.wrapper.get("vision_config") or {})
+    if not 0 < tower.depth <= MAX_LAYERS:
+        raise ValueError(f"vision_config.depth must be from 1 to {MAX_LAYERS}")
+    return tower
+
+
+def _instance(config_class: Any, fields: dict[str, Any]) -> Any:
     # Config classes are strict: 1 is no float to them, and "true" no boolean.
     types: dict[str, Any] = {
         field.name: (field.type, None)
         for field in dataclasses.fields(config_class)
         if "float" in str(field.type) or "bool" in str(field.type)
     }
-    schema = create_model(family, __config__=ConfigDict(extra="allow"), **types)
+    schema = create_model(config_class.__name__, __config__=ConfigDict(extra="allow"), **types)
     return config_class(
         **{
             name: value

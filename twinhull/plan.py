@@ -9,7 +9,7 @@ from shared_ops.runtime.host import Problem
 from twinhull.model_config import build_config, context_limit, settle
 from twinhull.planning import commands
 from twinhull.planning.gpus import OLDEST_ARCH, Card, local_cards, named_card
-from twinhull.planning.layouts import MOST_GPUS, PAGE, Layout, Planner, reserved_bytes
+from twinhull.planning.layouts import MOST_GPUS, Layout, Planner, reserved_bytes
 from twinhull.tables import print_problems, print_table, readable_bytes
 
 _GPUS_PER_NODE = 8
@@ -24,7 +24,7 @@ def collect(args: Namespace) -> dict[str, Any]:
     planner = Planner(model, args.engine, card, per_node)
     report = {
         "family": model.family.name,
-        "weight_format": planner.weights.format.name,
+        "weight_format": str(planner.weights.format),
         "engine": args.engine,
         "gpu": card.name,
         "arch": card.arch,
@@ -34,7 +34,8 @@ def collect(args: Namespace) -> dict[str, Any]:
         "layouts": [],
         "problems": [],
     }
-    if problem := _refusal(planner):
+    if card.arch < OLDEST_ARCH:
+        problem = Problem(f"twinhull's kernels need sm{OLDEST_ARCH} or newer", "Use a newer GPU")
         return report | {"problems": [problem._asdict()]}
     # Some counts, such as 7, suit no layout or only a lopsided one: then GPUs are left over.
     counts = range(gpus, 0, -1)
@@ -54,7 +55,7 @@ def show(report: dict[str, Any]) -> None:
         print(title)
         print_problems(report["problems"])
         return
-    columns = ("Layout", "TP", "PP", "Nodes", "Cache format", "Weights", "Cache", "Requests")
+    columns = ("Layout", "TP", "PP", "CP", "Nodes", "Cache format", "Weights", "Cache", "Requests")
     print_table(title, columns, [_row(*numbered) for numbered in enumerate(layouts, 1)])
     reserved = readable_bytes(layouts[0]["reserved_bytes"])
     print(f"Weights and cache are the fullest GPU's, after {reserved} for activations and graphs.")
@@ -99,27 +100,19 @@ def _cluster(args: Namespace) -> tuple[Card, int, int]:
     return card, gpus, args.gpus_per_node or per_node
 
 
-def _refusal(planner: Planner) -> Problem | None:
-    arch = planner.card.arch
-    if arch < OLDEST_ARCH:
-        return Problem(f"twinhull's kernels need sm{OLDEST_ARCH} or newer", "Use a newer GPU")
-    if reason := planner.weights.format.refusal(planner.engine, arch):
-        return Problem(reason, "Use --engine vllm, which runs them on Marlin")
-    return None
-
-
 def _what_would_fit(planner: Planner, gpus: int, context: int) -> dict[str, Any]:
     counts = range(1, gpus + 1)
     shortfall = min(layout.shortfall for n in counts for layout in planner.layouts(n, context))
     more = range(gpus + 1, MOST_GPUS + 1)
     fewest = next((n for n in more if planner.fitting(n, context)), None)
 
-    hopeful = [n for n in reversed(counts) if planner.fitting(n, PAGE)]
+    page = planner.footprint.page
+    hopeful = [n for n in reversed(counts) if planner.fitting(n, page)]
 
     def is_too_long(tokens: int) -> bool:
         return not any(planner.fitting(n, tokens) for n in hopeful)
 
-    longest = PAGE * bisect_left(range(PAGE, context, PAGE), True, key=is_too_long)
+    longest = page * bisect_left(range(page, context, page), True, key=is_too_long)
     remedies = [f"{fewest} such GPUs, the fewest that would do" if fewest else "larger GPUs"]
     remedies += [f"--context {longest}"] if longest else []
     problem = Problem(
@@ -139,8 +132,9 @@ def _describe(planner: Planner, layout: Layout, source: str | None, context: int
     return {
         "tp": layout.tp,
         "pp": layout.pp,
+        "cp": layout.cp,
         "nodes": layout.nodes,
-        "kv_format": layout.kv_format.name,
+        "kv_format": layout.cache.format.name,
         "weight_bytes": fullest.weight_bytes,
         "cache_bytes": fullest.cache_bytes,
         "reserved_bytes": reserved_bytes(planner.card, layout.tp * layout.pp),
@@ -163,7 +157,7 @@ def _describe(planner: Planner, layout: Layout, source: str | None, context: int
 def _row(number: int, layout: dict[str, Any]) -> tuple[object, ...]:
     return (
         number,
-        *(layout[key] for key in ("tp", "pp", "nodes", "kv_format")),
+        *(layout[key] for key in ("tp", "pp", "cp", "nodes", "kv_format")),
         *(readable_bytes(layout[key]) for key in ("weight_bytes", "cache_bytes")),
         f"{layout['requests_that_fit']:,}",
     )

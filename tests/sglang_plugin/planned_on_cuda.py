@@ -27,7 +27,8 @@ def check(card, layout, node, words):
     found = (args.tp_size, args.pp_size, args.nnodes, args.node_rank, args.context_length)
     assert found == (layout["tp"], layout["pp"], layout["nodes"], node, layout["context"])
     assert args.attention_backend == ("triton" if "2B" in words[3] else "twinhull_sparse_mla")
-    assert (args.kv_cache_dtype == "fp8_e4m3") == (layout["kv_format"] == "fp8_ds_mla")
+    assert (args.kv_cache_dtype == "fp8_e4m3") == (layout["kv_format"] != "plain")
+    assert args.dcp_size == layout["cp"]
     assert (1 - args.mem_fraction_static) * card.memory <= layout["reserved_bytes"]
 
 

@@ -16,7 +16,7 @@ from unittest.mock import Mock, patch
 import torch
 
 from shared_ops.runtime.arithmetic import round_up
-from testbed.cases import jet_nemotron, sparse_mla
+from testbed.cases import deepseek_v4, glm53, jet_nemotron, sparse_mla
 from testbed.loopback import child_environment
 from twinhull.main import main
 from twinhull.planning.gpus import named_card
@@ -40,13 +40,16 @@ def shell_words(command, **variables):
 
 
 def tiny_checkpoint(family):
-    return jet_nemotron.TINY if family == "jet_nemotron" else sparse_mla.checkpoint(family)
+    if family in sparse_mla.FAMILIES:
+        return sparse_mla.checkpoint(family)
+    cases = {"deepseek_v4": deepseek_v4, "glm5_next": glm53}
+    return cases[family].checkpoint() if family in cases else jet_nemotron.TINY
 
 
-def tiny_layout(family, engine, tp, pp, kv_format):
+def tiny_layout(family, engine, tp, pp, kv_format, cp=1):
     flags = ("--engine", engine, "--gpu", "H200", "--gpus", tp * pp, "--context", 512)
     layouts = plan(tiny_checkpoint(family), *flags)["layouts"]
-    return next(x for x in layouts if (x["tp"], x["kv_format"]) == (tp, kv_format))
+    return next(x for x in layouts if (x["tp"], x["cp"], x["kv_format"]) == (tp, cp, kv_format))
 
 
 def weight_bytes(model):
@@ -72,7 +75,7 @@ def assert_allocated_as_planned(layout, ranks):
 
 def released_folders(root):
     """A folder for each released config, with a name that a shell must not split."""
-    sparse = sorted(jet_nemotron.DATA.parent.glob("sparse_mla/*.json"))
+    sparse = sorted(jet_nemotron.DATA.parent.glob("*/[DG]*.json"))
     for file in (*sparse, jet_nemotron.DATA / "config-2B.json"):
         (folder := Path(root, f"a model's {file.stem}")).mkdir()
         shutil.copy(file, folder / "config.json")
@@ -86,8 +89,7 @@ def planned_commands(folders, engine, gpu):
         report = plan(folder, *flags, "--gpus", 8)
         if fewest := report.get("fewest_gpus"):
             report = plan(folder, *flags, "--gpus", round_up(fewest, 8))
-        cannot_run = (engine, gpu, report["weight_format"]) == ("sglang", "A100-80GB", "block-fp8")
-        assert bool(report["layouts"]) != cannot_run, (folder, report)
+        assert report["layouts"], (folder, report)
         for layout in report["layouts"]:
             for node, command in enumerate(layout["commands"]):
                 yield layout | {"context": report["context"]}, node, shell_words(command)

@@ -8,6 +8,12 @@ from testbed.cases.jet_nemotron import DATA
 
 JET_2B = DATA / "config-2B.json"
 RELEASED = DATA.parent / "sparse_mla"
+# transformers' defaults are the released model's, but for the pool.
+GLM_53 = {
+    "architectures": ["Glm5NextForConditionalGeneration"],
+    "model_type": "glm5_next",
+    "text_config": {"index_kpool": 4, "dtype": "bfloat16"},
+}
 
 
 def save(folder, config):
@@ -40,7 +46,10 @@ each_resave = pytest.mark.parametrize(
         pytest.param(lambda c: dumps(c, "utf-16"), id="UTF-16"),
         pytest.param(lambda c: with_numbers_as(str, c), id="quoted numbers"),
         pytest.param(lambda c: with_numbers_as(float, c), id="whole floats"),
-        pytest.param(lambda c: c | {"tie_word_embeddings": "True"}, id="quoted boolean"),
+        pytest.param(
+            lambda c: c | {"tie_word_embeddings": str(c.get("tie_word_embeddings", False))},
+            id="quoted boolean",
+        ),
         pytest.param(lambda c: {"model_type": "wrapper", "text_config": c}, id="nested"),
     ],
 )

@@ -12,10 +12,14 @@ import torch
 
 from testbed.cases.jet_nemotron import config_dict
 from tests.support.plans import mocked_cuda, shell_words
-from tests.twinhull.configs import JET_2B, RELEASED, each_resave, hub_snapshot, save
+from tests.twinhull.configs import GLM_53, JET_2B, RELEASED, each_resave, hub_snapshot, save
 
 V32, GLM_FP8, GLM_NVFP4 = (
     RELEASED / f"{name}.json" for name in ("DeepSeek-V3.2", "GLM-5.2-FP8", "GLM-5.2-NVFP4")
+)
+V4, V4_FP8, V4_PRO = (
+    RELEASED.parent / f"deepseek_v4/DeepSeek-V4-{name}.json"
+    for name in ("Flash", "Flash-FP8", "Pro")
 )
 H200S = ("--gpu", "H200", "--gpus", 8)
 GIB = 2**30
@@ -26,7 +30,7 @@ def fields(path):
 
 
 def splits(report):
-    return [(layout["tp"], layout["pp"], layout["kv_format"]) for layout in report["layouts"]]
+    return [(x["tp"], x["pp"], x["kv_format"]) for x in report["layouts"] if x["cp"] == 1]
 
 
 def test_deepseek_on_eight_h200s(twinhull):
@@ -51,6 +55,36 @@ def test_deepseek_is_refused_on_eight_a100s_and_planned_on_sixteen(twinhull):
 
     best = twinhull.json(*words, 16)["layouts"][0]
     assert (best["tp"], best["pp"], best["nodes"], len(best["commands"])) == (8, 2, 2, 2)
+
+
+@pytest.mark.parametrize(("engine", "key_ranks"), [("vllm", 8), ("sglang", 1)])
+def test_context_parallelism_shares_out_the_cache(twinhull, engine, key_ranks):
+    whole, _, shared, _ = twinhull.json("plan", V32, *H200S, "--engine", engine)["layouts"][:4]
+    assert (shared["tp"], shared["cp"], shared["weight_bytes"]) == (8, 8, whole["weight_bytes"])
+    assert shared["stages"][0]["cache_bytes_per_token"] == 61 * (1152 / 8 + 132 / key_ranks)
+
+
+def test_v4_flash_fits_four_a100s_by_its_four_bit_experts(twinhull):
+    a100s = ("--gpu", "A100-80GB", "--gpus", 4)
+    report = twinhull.json("plan", V4, *a100s)
+    assert report["weight_format"] == "block-fp8 and mxfp4"
+    experts = 43 * 256 * 3 * 2048 * 4096 * 17 / 32 / 4
+    assert experts < report["layouts"][0]["weight_bytes"] < 1.1 * experts
+    [stage] = report["layouts"][0]["stages"]
+    assert stage["cache_bytes_per_token"] == 21 * (1024 + 132) / 4 + 20 * 1024 / 128
+    assert twinhull.json("plan", V4_FP8, *a100s, status=1)["fewest_gpus"] > 4
+
+
+def test_v4s_ranks_divide_its_output_groups_and_its_blocks(twinhull):
+    for model in (V4, V4_PRO):
+        report = twinhull.json("plan", model, "--gpu", "H200", "--gpus", 16)
+        assert max(tp for tp, _, _ in splits(report)) == 8
+
+
+def test_each_of_glm_53s_stages_has_both_kinds_of_layer(twinhull, tmp_path):
+    report = twinhull.json("plan", save(tmp_path, GLM_53), "--gpu", "H200", "--gpus", 16)
+    assert {pp for _, pp, _ in splits(report)} == {1, 2, 4, 8}
+    assert report["layouts"][0]["commands"][0].endswith("--language-model-only")
 
 
 def test_the_shortfall_is_exactly_what_is_missing(twinhull):
@@ -99,8 +133,7 @@ def test_no_layout_cuts_a_quantised_block(twinhull):
 
 def test_what_a_card_cannot_run(twinhull):
     words = ("plan", V32, "--gpus", 24, "--engine", "sglang", "--gpu")
-    assert "--engine vllm" in twinhull.text(*words, "A100-80GB", status=1)
-    assert twinhull.json(*words, "H100")["layouts"]
+    assert twinhull.json(*words, "A100-80GB")["layouts"]
     assert "sm80 or newer" in twinhull.text(*words, "sm75", "--gpu-memory=99GB", status=1)
 
 
@@ -158,8 +191,9 @@ def test_a_loose_file_leaves_the_model_to_the_shell(twinhull):
 
 
 @each_resave
-def test_configs_as_people_save_them(twinhull, tmp_path, resave):
-    config = fields(GLM_NVFP4) | {"n_routed_experts": 16, "num_experts": 16}
+@pytest.mark.parametrize("model", [GLM_NVFP4, V4], ids=lambda path: path.stem)
+def test_configs_as_people_save_them(twinhull, tmp_path, resave, model):
+    config = fields(model) | {"n_routed_experts": 16, "num_experts": 16}
     clean = twinhull.json("plan", save(tmp_path, config), *H200S)
     assert twinhull.json("plan", save(tmp_path, resave(config)), *H200S) == clean
 
@@ -167,8 +201,6 @@ def test_configs_as_people_save_them(twinhull, tmp_path, resave):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_ref"}, "DeepSeek V4"),
-        ({"architectures": ["Glm5NextForConditionalGeneration"], "text_config": {}}, "GLM-5.3"),
         ({"architectures": ["DeepseekV32ForTokenClassification"]}, "not DeepseekV32ForToken"),
         ({"kv_lora_rank": 256}, "kv_lora_rank=256"),
         ({"scoring_func": "softmax"}, "scoring_func='softmax'"),
@@ -184,6 +216,22 @@ def test_configs_as_people_save_them(twinhull, tmp_path, resave):
 )
 def test_a_config_that_cannot_be_planned_is_one_line(twinhull, tmp_path, changes, message):
     assert message in twinhull.error("plan", save(tmp_path, fields(V32) | changes), *H200S)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (fields(V4) | {"vision_n_layers": 32}, "vision_n_layers"),
+        (fields(V4) | {"compress_ratios": [4] * 10**5}, "compress_ratios"),
+        (fields(V4) | {"num_hash_layers": 10**12}, "num_hash_layers"),
+        (fields(V4) | {"o_lora_rank": 10**12}, "wo_a"),
+        (GLM_53 | {"text_config": {}}, "index_kpool=16"),
+        (GLM_53 | {"vision_config": {"depth": 10**9}}, "vision_config.depth"),
+        (GLM_53 | {"vision_config": 7}, "vision_config must be an object"),
+    ],
+)
+def test_so_is_one_of_the_newer_families(twinhull, tmp_path, config, message):
+    assert message in twinhull.error("plan", save(tmp_path, config), *H200S)
 
 
 def test_a_fault_that_every_layout_shares_is_named(twinhull, tmp_path):

@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING
 from shared_ops.hybrid import HYBRID_FAMILIES, request_memory
 from testbed.cases.jet_nemotron import DATA, config_dict
 from tests.twinhull.configs import (
+    GLM_53,
     JET_2B,
     RELEASED,
     each_resave,
@@ -115,6 +116,19 @@ def test_sparse_models_keep_latent_rows_and_index_keys(twinhull, release, flags,
     [stage] = twinhull.json(*words)["stages"]
     assert (stage["state_bytes"], stage["kv_bytes"]) == (0, 1000 * a_token)
     assert "latent rows in" in twinhull.text(*words)
+
+
+def test_v4_keeps_windows_entries_and_its_compressors_states(twinhull):
+    words = ("state", RELEASED.parent / "deepseek_v4/DeepSeek-V4-Flash.json", "--context", 1000)
+    [stage] = twinhull.json(*words, "--kv-cache-dtype=fp8")["stages"]
+    assert stage["kv_bytes"] == 43 * 128 * 584 + 21 * 250 * (584 + 132) + 20 * 7 * 584
+    assert stage["state_bytes"] == 4 * (21 * 8 * (2048 + 512) + 20 * 128 * 1024)
+
+
+def test_glm_53_keeps_states_rows_and_pooled_keys(twinhull, tmp_path):
+    [stage] = twinhull.json("state", save(tmp_path, GLM_53), "--context=1000", "--tp=8")["stages"]
+    assert stage["state_bytes"] == 34 * (3 * 24_576 * 2 + 64 * 128 * 128 * 4) // 8
+    assert stage["kv_bytes"] == 11 * (1000 * 1024 + 250 * 132 + 2 * 4 * 128 * 2)
 
 
 def test_a_stage_is_charged_for_its_own_layers_and_the_fullest_decides(twinhull):

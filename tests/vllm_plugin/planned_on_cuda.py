@@ -47,11 +47,12 @@ def check(card, layout, node, words):
     parallel, backend = config.parallel_config, config.attention_config.backend
     found = (parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.nnodes)
     assert found == (layout["tp"], layout["pp"], layout["nodes"])
+    assert parallel.decode_context_parallel_size == layout["cp"]
     assert (parallel.node_rank, args.headless) == (node, node > 0)
     assert config.model_config.max_model_len == layout["context"]
-    assert (backend is not None and "TWINHULL" in backend.name) == config.model_config.use_mla
+    assert (backend is not None and "TWINHULL" in backend.name) == ("2B" not in words[2])
     cache = config.cache_config.cache_dtype
-    assert ("plain" if cache in ("auto", "bfloat16") else cache) == layout["kv_format"]
+    assert (cache in ("auto", "bfloat16")) == (layout["kv_format"] == "plain")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from sglang_plugin.flags import SPARSE_MLA_BACKEND as SGLANG_BACKEND
 from shared_ops.formats import PLAIN
 from shared_ops.hybrid.engine_dtypes import kv_dtype, served_dtype
 from twinhull.caches import is_sparse
+from twinhull.footprints.base import Split
 from twinhull.planning.layouts import Layout, Planner
 from vllm_plugin.names import SPARSE_MLA_BACKEND as VLLM_BACKEND
 
@@ -26,7 +27,9 @@ def commands(planner: Planner, layout: Layout, source: str | None, context: int)
     dtypes = _dtype_flags(planner, layout)
     backend = {"vllm": VLLM_BACKEND, "sglang": SGLANG_BACKEND}[planner.engine]
     common = {"--attention-backend": backend if is_sparse(planner.model) else None} | dtypes
-    return [line(model, layout, context, common, node) for node in range(layout.nodes)]
+    own = planner.footprint.flags(Split(layout.tp, layout.pp, layout.cp))
+    lines = (line(model, layout, context, common, node) for node in range(layout.nodes))
+    return [" ".join((command, *own)) for command in lines]
 
 
 def _dtype_flags(planner: Planner, layout: Layout) -> _Flags:
@@ -34,16 +37,17 @@ def _dtype_flags(planner: Planner, layout: Layout) -> _Flags:
     model, engine, dtype = planner.model, planner.engine, planner.dtype
     auto_is_plain = kv_dtype(model, engine, "auto", dtype) == dtype
     is_default = (
-        layout.kv_format is PLAIN and auto_is_plain and planner.card.arch < _FIRST_BLACKWELL
+        layout.cache.format is PLAIN and auto_is_plain and planner.card.arch < _FIRST_BLACKWELL
     )
     return {
         "--dtype": None if served_dtype(model, engine) == dtype else "bfloat16",
-        "--kv-cache-dtype": None if is_default else layout.kv_cache_dtype,
+        "--kv-cache-dtype": None if is_default else layout.cache.flag,
     }
 
 
 def _vllm(model: str, layout: Layout, context: int, common: _Flags, node: int) -> str:
     flags = {"-tp": _above_one(layout.tp), "-pp": _above_one(layout.pp)}
+    flags["-dcp"] = _above_one(layout.cp)
     flags |= {"--max-model-len": context} | common
     if layout.nodes > 1:
         flags |= {"--nnodes": layout.nodes, "--node-rank": node, "--master-addr": HEAD_NODE}
@@ -52,6 +56,7 @@ def _vllm(model: str, layout: Layout, context: int, common: _Flags, node: int) -
 
 def _sglang(model: str, layout: Layout, context: int, common: _Flags, node: int) -> str:
     flags = {"--tp-size": _above_one(layout.tp), "--pp-size": _above_one(layout.pp)}
+    flags["--dcp-size"] = _above_one(layout.cp)
     flags |= {"--context-length": context} | common
     if context > _LONG_CONTEXT:
         flags["--max-running-requests"] = _REQUESTS_AT_LONG_CONTEXT

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
-from shared_ops.formats import FP8_DS_MLA, PLAIN, PageFormat
+from shared_ops.formats import PLAIN
 from shared_ops.hybrid.engine_dtypes import served_dtype
 from shared_ops.runtime.arithmetic import cdiv, round_up
-from twinhull.caches import FP8_FLAGS, is_sparse, latent_format, plain_flags, stage_caches
+from twinhull.caches import FP8_FLAGS, cache_under, checked_stages, footprint_of, plain_flags
+from twinhull.footprints.base import Cache, Split
 from twinhull.planning.gpus import Card
 from twinhull.planning.weights import Weights
 
 MOST_GPUS = 256
 _MOST_STAGES = 32
-PAGE = 64  # tokens; the engines hand out whole pages, and keep one aside
 _MIB, _GIB = 2**20, 2**30
 
 
@@ -24,7 +25,7 @@ class Stage(NamedTuple):
     layers: range
     weight_bytes: int
     cache_bytes: int  # what is left for caches, which is negative if the weights do not fit
-    token_bytes: int  # of one more token, once a request has filled any windows
+    token_bytes: float  # of one more token, once a request has filled any windows
     request_bytes: int
 
 
@@ -32,9 +33,9 @@ class Stage(NamedTuple):
 class Layout:
     tp: int
     pp: int
+    cp: int
     nodes: int
-    kv_format: PageFormat
-    kv_cache_dtype: str  # the engine's name for that format
+    cache: Cache
     stages: list[Stage]
 
     @property
@@ -47,9 +48,9 @@ class Layout:
         return max(stage.request_bytes - stage.cache_bytes for stage in self.stages)
 
     @property
-    def rank(self) -> tuple[bool, int, bool]:
-        """Lower is better: all-reduces within a node, then few stages, then exact cache rows."""
-        return self.nodes > self.pp, self.pp, self.kv_format is not PLAIN
+    def rank(self) -> tuple[bool, int, int, bool]:
+        """Lower is better: all-reduces within a node, few stages, whole caches, exact rows."""
+        return self.nodes > self.pp, self.pp, self.cp, self.cache.format is not PLAIN
 
 
 def reserved_bytes(card: Card, gpus: int) -> int:
@@ -71,52 +72,51 @@ class Planner:
         self.model, self.engine, self.card = model, engine, card
         self._gpus_per_node = gpus_per_node
         self.dtype = served_dtype(model, "vllm")  # SGLang would take float32 down to float16
-        self.weights = Weights(model.text_config, model.family, engine, card.arch)
-        for _, flag in self._cache_formats():  # on one GPU, an error is the config's own
-            self._stages(1, 1, flag, PAGE)
+        self.footprint = footprint_of(model, engine)
+        self.weights = Weights(self.footprint, card.arch)
+        for cache in self._caches():  # on one GPU, an error is the config's own
+            self._stages(Split(), cache, self.footprint.page)
 
     def layouts(self, gpus: int, context: int) -> list[Layout]:
         """Those of exactly `gpus` GPUs, best first, whether or not they fit."""
         found = []
-        for tp, pp, nodes in self._splits(gpus):
-            for kv_format, flag in self._cache_formats():
-                with suppress(ValueError):  # some width does not divide among these ranks
-                    stages = self._stages(tp, pp, flag, context)
-                    found.append(Layout(tp, pp, nodes, kv_format, flag, stages))
+        for (split, nodes), cache in product(self._splits(gpus), self._caches()):
+            with suppress(ValueError):  # some width does not divide among these ranks
+                found.append(Layout(*split, nodes, cache, self._stages(split, cache, context)))
         return sorted(found, key=lambda layout: layout.rank)
 
     def fitting(self, gpus: int, context: int) -> list[Layout]:
-        whole = self.weights.stage_bytes(range(self.model.text_config.num_hidden_layers), 1)
+        whole = self.weights.stage_bytes(range(self.model.text_config.num_hidden_layers), Split())
         if whole > gpus * self.card.memory:
             return []
         return [layout for layout in self.layouts(gpus, context) if layout.shortfall <= 0]
 
-    def _splits(self, gpus: int) -> Iterator[tuple[int, int, int]]:
-        """Tensor ranks, stages and nodes. A stage lies within a node, or fills whole nodes."""
+    def _splits(self, gpus: int) -> Iterator[tuple[Split, int]]:
+        """Each with its nodes. A stage lies within a node, or fills whole nodes."""
         nodes = cdiv(gpus, self._gpus_per_node)
-        has_stages = is_sparse(self.model) or self.engine == "vllm"
-        for pp in range(1, _MOST_STAGES + 1 if has_stages else 2):
+        for pp in range(1, _MOST_STAGES + 1):
             if gpus % pp == gpus % nodes == 0 and (pp % nodes == 0 or nodes % pp == 0):
-                yield gpus // pp, pp, nodes
+                tp = gpus // pp
+                yield Split(tp, pp), nodes
+                if self.footprint.shares_context and tp > 1:
+                    yield Split(tp, pp, min(tp, gpus // nodes)), nodes
 
-    def _cache_formats(self) -> Iterator[tuple[PageFormat, str]]:
+    def _caches(self) -> Iterator[Cache]:
         # SGLang has no name for a float16 cache but `auto`, which a checkpoint may turn to fp8.
         flag = next(iter(plain_flags(self.engine, self.dtype)), "auto")
-        if latent_format(self.model, self.engine, flag, self.dtype) is PLAIN:
-            yield PLAIN, flag
-        if is_sparse(self.model):
-            yield FP8_DS_MLA, FP8_FLAGS[self.engine][0]
+        if (cache := cache_under(flag, self.footprint, self.dtype)).format is PLAIN:
+            yield cache
+        if self.footprint.fp8_format:
+            yield cache_under(FP8_FLAGS[self.engine][0], self.footprint, self.dtype)
 
-    def _stages(self, tp: int, pp: int, flag: str, context: int) -> list[Stage]:
-        request, long, longer = (
-            stage_caches(self.model, tokens, self.engine, tp, pp, self.dtype, flag)
-            for tokens in (round_up(context, PAGE), 2**62, 2**62 + 1)
-        )
-        usable = self.card.memory - reserved_bytes(self.card, tp * pp)
+    def _stages(self, split: Split, cache: Cache, context: int) -> list[Stage]:
+        footprint = self.footprint
+        context = round_up(context, footprint.page * split.cp)
+        usable = self.card.memory - reserved_bytes(self.card, split.tp * split.pp)
         stages = []
-        for cache, before, after in zip(request, long, longer, strict=True):
-            weights = self.weights.stage_bytes(cache.layers, tp)
-            token = after.kv_bytes - before.kv_bytes
-            left = usable - weights - PAGE * token
-            stages.append(Stage(cache.layers, weights, left, token, cache.total_bytes))
+        for layers in checked_stages(footprint, split):
+            weights = self.weights.stage_bytes(layers, split)
+            fixed, request = footprint.allocation(layers, context, split, cache)
+            token = footprint.token_bytes(layers, split, cache)
+            stages.append(Stage(layers, weights, usable - weights - fixed, token, request))
         return stages

@@ -4,44 +4,47 @@ import fnmatch
 import re
 from collections.abc import Collection, Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 from shared_ops.runtime.arithmetic import cdiv
 
 BLOCK = 128  # the side of an fp8 matrix's blocks, and the least that a rank takes of any format
-_NVFP4_GROUP = 16
-_FIRST_FP8_ARCH = 89
+HALF_BYTES = 2
 _MOST_WILDCARDS = 2000  # each is tried on every matrix
 
-UNQUANTIZED, BLOCK_FP8, NVFP4 = "unquantized", "block-fp8", "nvfp4"
+UNQUANTIZED, FLOAT32 = "unquantized", "float32"
+QUANTIZED = BLOCK_FP8, NVFP4, MXFP4 = "block-fp8", "nvfp4", "mxfp4"
+_FP4_GROUPS = {NVFP4: 16, MXFP4: 32}  # the values that share a scale of one byte
 
 
 class WeightFormat:
     """`left_out` names the modules that stay in 16 bits, their parents, or patterns with `*`."""
 
-    def __init__(self, name: str, left_out: Collection[str] = ()) -> None:
-        self.name, self._left_out = name, frozenset(left_out)
+    def __init__(self, name: str, left_out: Collection[str] = (), experts: str = "") -> None:
+        self.name, self.experts, self._left_out = name, experts or name, frozenset(left_out)
         patterns = [fnmatch.translate(module) for module in self._left_out if "*" in module]
         self._pattern = re.compile("|".join(patterns) or "(?!)")
 
-    def covers(self, module: str) -> bool:
+    def __str__(self) -> str:
+        return self.name if self.experts == self.name else f"{self.name} and {self.experts}"
+
+    def storage_of(self, module: str) -> str:
         lineage = accumulate(module.split("."), "{}.{}".format)
         is_listed = not self._left_out.isdisjoint(lineage) or self._pattern.match(module)
-        return self.name != UNQUANTIZED and not is_listed
+        return UNQUANTIZED if is_listed else self.name
 
-    def matrix_bytes(self, shape: Sequence[int], arch: int) -> int:
-        """The values and scales of a matrix that the format covers."""
-        rows, columns = shape
-        if self.name == NVFP4:
-            return rows * (columns // 2 + columns // _NVFP4_GROUP)
-        if arch < _FIRST_FP8_ARCH:  # Marlin repeats a block's scale for each row, in 16 bits
-            return rows * (columns + 2 * cdiv(columns, BLOCK))
-        return rows * columns + 4 * cdiv(rows, BLOCK) * cdiv(columns, BLOCK)
 
-    def refusal(self, engine: str, arch: int) -> str | None:
-        if self.name == BLOCK_FP8 and engine == "sglang" and arch < _FIRST_FP8_ARCH:
-            return f"SGLang cannot run block-fp8 experts below sm{_FIRST_FP8_ARCH}"
-        return None
+def stored_bytes(storage: str, shape: Sequence[int], on_marlin: bool) -> int:
+    """A tensor's values and scales."""
+    if storage not in QUANTIZED:
+        return prod(shape) * (4 if storage == FLOAT32 else HALF_BYTES)
+    rows, columns = shape
+    if storage in _FP4_GROUPS:
+        return rows * (columns // 2 + columns // _FP4_GROUPS[storage])
+    if on_marlin:  # which repeats a block's scale for each row, in 16 bits
+        return rows * (columns + HALF_BYTES * cdiv(columns, BLOCK))
+    return rows * columns + 4 * cdiv(rows, BLOCK) * cdiv(columns, BLOCK)
 
 
 def weight_format(section: dict[str, Any]) -> WeightFormat:
