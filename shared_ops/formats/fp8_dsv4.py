@@ -60,7 +60,14 @@ if triton_version():
     import triton.language as tl
 
     from shared_ops.formats.addressing import load_bfloat16, narrow
-    from shared_ops.runtime.e4m3 import decode_e4m3, encode_e4m3, power_of_two_scale
+    from shared_ops.runtime.e4m3 import (
+        WORD_SCALE,
+        decode_e4m3,
+        decode_e4m3_words,
+        encode_e4m3,
+        in_word_order,
+        power_of_two_scale,
+    )
     from shared_ops.runtime.triton_helpers import round_to
 
     _GROUP, _ROPE_AT = tl.constexpr(SCALE_GROUP), tl.constexpr(_CODES)
@@ -89,10 +96,15 @@ if triton_version():
             words = scales.to(tl.pointer_type(tl.int32)) + FIRST // _GROUP // 4
             word = tl.load(words, mask=rows.valid, other=0)
             scale = _scale_of((word >> (FIRST // _GROUP % 4 * 8)) & 0xFF)
-            dims = FIRST + tl.arange(0, WIDTH)[None, :]
-            codes = tl.load(start[:, None] + dims, mask=rows.valid[:, None], other=0)
-            unscaled = decode_e4m3(codes, cache.NATIVE_E4M3).to(tl.float32)
-            values = narrow(unscaled * scale[:, None], dtype)
+            codes, valid = (start + FIRST)[:, None], rows.valid[:, None]
+            if cache.NATIVE_E4M3:
+                codes = tl.load(codes + tl.arange(0, WIDTH)[None, :], mask=valid, other=0)
+                unscaled = decode_e4m3(codes, True)
+            else:
+                fours = codes.to(tl.pointer_type(tl.uint32)) + tl.arange(0, WIDTH // 4)[None, :]
+                unscaled = in_word_order(decode_e4m3_words(tl.load(fours, mask=valid, other=0)))
+                scale *= WORD_SCALE  # overflows, and gives NaN, only for values past 1e38
+            values = narrow(unscaled.to(tl.float32) * scale[:, None], dtype)
         else:
             values = load_bfloat16(start + _ROPE_AT, rows.valid, WIDTH, dtype)
         return values
