@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "sparse_mla.ops": (
         "positions_to_slots",
+        "read_mla_cache",
         "sparse_mla_attention",
         "triton_bf16_mla_sparse_interface",
         "write_mla_cache",

@@ -82,6 +82,11 @@ WRITE_MLA_CACHE = Operator(
     triton_backend(f"{_PACKAGE}.portable:write_cache", FLOAT_DTYPES, _format_refusal),
     reference_backend(f"{_PACKAGE}.reference:write_cache"),
 )
+READ_MLA_CACHE = Operator(
+    "read_mla_cache",
+    triton_backend(f"{_PACKAGE}.portable:read_cache", FLOAT_DTYPES, _portable_refusal),
+    reference_backend(f"{_PACKAGE}.reference:read_cache"),
+)
 POSITIONS_TO_SLOTS = Operator(
     "positions_to_slots",
     triton_backend(f"{_PACKAGE}.portable:positions_to_slots"),

@@ -19,7 +19,12 @@ from shared_ops.runtime.dispatch import FLOAT_DTYPES
 from shared_ops.runtime.gradients import forward_only
 from shared_ops.runtime.replay import replayed
 from shared_ops.runtime.torch_ops import opaque_op
-from shared_ops.sparse_mla.backends import POSITIONS_TO_SLOTS, SPARSE_MLA_ATTENTION, WRITE_MLA_CACHE
+from shared_ops.sparse_mla.backends import (
+    POSITIONS_TO_SLOTS,
+    READ_MLA_CACHE,
+    SPARSE_MLA_ATTENTION,
+    WRITE_MLA_CACHE,
+)
 from shared_ops.sparse_mla.call import AttentionCall, SelectedRows
 
 
@@ -220,6 +225,45 @@ def _write(
     run = WRITE_MLA_CACHE.select(backend, kv.device, latent.dtype, **traits)
     if latent.numel() and kv.numel():
         run(latent, rope, kv, page_format, slots)
+
+
+@forward_only
+@replayed
+def read_mla_cache(
+    kv: torch.Tensor,
+    slots: torch.Tensor,
+    out: torch.Tensor,
+    *,
+    kv_format: str = "plain",
+    backend: str | None = None,
+) -> None:
+    """Decode the row in each slot of the cache.
+
+    Args:
+        kv: [pages, page_size, width].
+        slots: int32 or int64 [tokens]. One outside the cache gives zeros.
+        out: [tokens, d], written in place. An fp8 row's value beyond float16 is NaN in that dtype.
+        kv_format: as for `write_mla_cache`.
+        backend: a backend's name, or None for the fastest that supports the call.
+    """
+    check_tensor("out", out, ("tokens", "d"), FLOAT_DTYPES)
+    check_dense_rows("out", out)
+    format_named(kv_format).check(kv, out.shape[1], out)
+    check_tensor("slots", slots, (out.shape[0],), INDEX_DTYPES, out.device)
+    _read(kv, slots, out, kv_format, backend)
+
+
+@opaque_op("read_mla_cache", mutates=("out",))
+def _read(
+    kv: torch.Tensor, slots: torch.Tensor, out: torch.Tensor, kv_format: str, backend: str | None
+) -> None:
+    page_format = format_named(kv_format)
+    traits = {"kv_format": page_format, "alignment": page_format.alignment_of(kv)}
+    run = READ_MLA_CACHE.select(backend, kv.device, out.dtype, width=out.shape[1], **traits)
+    if out.numel() and kv.numel():
+        run(kv, page_format, slots, out)
+    else:
+        out.zero_()
 
 
 @forward_only

@@ -14,6 +14,7 @@ from shared_ops.runtime.launch import Launcher
 from shared_ops.sparse_mla import tuning
 from shared_ops.sparse_mla.call import AttentionCall
 from shared_ops.sparse_mla.kernels.attention import sparse_mla_portable
+from shared_ops.sparse_mla.kernels.cache_read import mla_cache_read
 from shared_ops.sparse_mla.kernels.cache_write import mla_cache_write
 from shared_ops.sparse_mla.kernels.common import Queries
 from shared_ops.sparse_mla.kernels.merge import sparse_mla_merge
@@ -22,6 +23,7 @@ from shared_ops.sparse_mla.kernels.slots import mla_positions_to_slots
 
 _MERGE_BLOCK = LATENT_DIM // 2
 _SLOTS_BLOCK = 512
+_READ_BLOCK = 32
 
 
 class Problem(NamedTuple):
@@ -161,6 +163,21 @@ def write_cache(
     cache = kernel_cache(kv, kv_format, slots[:, None])
     launch = _writer(latent.shape[1], rope_dim)
     launch((len(latent),), latent, rope, cache, latent.stride(0), rope.stride(0))
+
+
+@cache
+def _reader(kv_format: PageFormat, has_rope: bool) -> Launcher:
+    tile_width = tuning.portable_tile_width(kv_format.scale_group)
+    return Launcher(mla_cache_read, HAS_ROPE=has_rope, BLOCK_N=_READ_BLOCK, TILE_WIDTH=tile_width)
+
+
+def read_cache(
+    kv: torch.Tensor, kv_format: PageFormat, slots: torch.Tensor, out: torch.Tensor
+) -> None:
+    count, width = out.shape
+    cache = kernel_cache(kv, kv_format, slots[:, None])
+    launch = _reader(kv_format, width > LATENT_DIM)
+    launch((cdiv(count, _READ_BLOCK),), cache, out, out.stride(0), count)
 
 
 @cache

@@ -77,6 +77,17 @@ def write_cache(
         kv_format.write(kv, slots[tokens] // page_size, slots[tokens] % page_size, values)
 
 
+def read_cache(
+    kv: torch.Tensor, kv_format: PageFormat, slots: torch.Tensor, out: torch.Tensor
+) -> None:
+    step = max(1, _TILE_VALUES // kv.shape[2])
+    for some, target in zip(slots.split(step), out.split(step), strict=True):
+        rows = _gather(SelectedRows(kv, kv_format, some[:, None], None))[0][:, 0, : out.shape[1]]
+        if out.dtype == torch.float16 and kv.dtype != out.dtype:  # as the kernels' `narrow`
+            rows.masked_fill_(rows.abs() > torch.finfo(out.dtype).max, torch.nan)
+        target.copy_(rows)
+
+
 def positions_to_slots(
     positions: torch.Tensor,
     block_table: torch.Tensor,

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shared_ops import positions_to_slots, sparse_mla_attention, write_mla_cache
-from tests.shared_ops.sparse_mla.problems import problem
+from shared_ops import positions_to_slots, read_mla_cache, sparse_mla_attention, write_mla_cache
+from tests.shared_ops.sparse_mla.problems import problem, with_extra
 from tests.support.ahead_of_time import (
     GPUS,
     TRITON_RELEASES,
@@ -30,6 +30,7 @@ def launch_cache_operators(tokens, kv_format):
     kv, rows = problem("cpu", kv_format=kv_format)["kv"], torch.zeros(tokens, 576).bfloat16()
     slots, table = torch.arange(tokens), torch.zeros(tokens, tokens, dtype=torch.int32)
     write_mla_cache(rows[:, :512], rows[:, 512:], kv, slots, kv_format=kv_format, backend="triton")
+    read_mla_cache(kv, slots, rows, kv_format=kv_format, backend="triton")
     positions_to_slots(table.new_zeros(tokens, 64), table, slots, 16, backend="triton")
 
 
@@ -37,6 +38,25 @@ def launch_every_portable_tiling():
     launch_attention("triton", [16, 128])
     for kv_format in FORMATS:
         launch_cache_operators(2, kv_format)
+
+
+def launch_two_caches(kv_format, heads):
+    call = problem("cpu", heads=heads, width=512, kv_format=kv_format, page_size=64, gap=16)
+    call = with_extra(call, page_size=2, gap=16)
+    call["topk_length"] = call["extra_topk_length"] = torch.ones(2, dtype=torch.int32)
+    for tokens, columns in ((2, 24), (1, 1), (2, 16)):
+        some = {key: call[key][:tokens] for key in call if key.endswith(("q", "length"))}
+        some |= {key: call[key][:tokens, :columns] for key in ("indices", "extra_indices")}
+        sparse_mla_attention(**call | some, attn_sink=torch.ones(heads), backend="triton")
+
+
+def launch_rows_of_512():
+    launch_two_caches("fp8_dsv4", 64)
+    rows, slots = torch.zeros(2, 512).bfloat16(), torch.arange(2)
+    for kv_format in ("fp8_dsv4", "fp8_nope", "fp8_ds_mla_pow2"):
+        kv = problem("cpu", width=512, kv_format=kv_format)["kv"]
+        write_mla_cache(rows, None, kv, slots, kv_format=kv_format, backend="triton")
+    read_mla_cache(kv, slots, rows, kv_format=kv_format, backend="triton")
 
 
 def launch_every_hopper_tiling():
@@ -53,6 +73,14 @@ def launch_batches(backend, token_counts):
 @pytest.mark.parametrize("arch", GPUS)
 def test_portable_kernels_fit(arch):
     assert_fit(compile_launches(launch_every_portable_tiling, arch), arch)
+
+
+@pytest.mark.parametrize("arch", [80, 86, 120])
+def test_two_caches_fit_and_compile_once(arch):
+    """Of the GPUs that share a tiling or a way to decode e4m3, those with the least memory."""
+    launches = compile_launches(launch_rows_of_512, arch)
+    assert_fit(launches, arch)
+    assert len({x.binary for x in launches if x.kernel == "sparse_mla_portable"}) == 1
 
 
 @pytest.mark.parametrize("release", TRITON_RELEASES)

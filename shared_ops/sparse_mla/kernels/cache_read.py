@@ -1,0 +1,28 @@
+"""Reading rows out of the latent cache. A program decodes a block of them, through their format."""
+
+import triton
+import triton.language as tl
+
+from shared_ops.formats.addressing import locate, narrow
+from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
+
+
+@triton.jit(do_not_specialize=["count"])
+def mla_cache_read(
+    cache, out, out_stride, count,
+    HAS_ROPE: tl.constexpr, BLOCK_N: tl.constexpr, TILE_WIDTH: tl.constexpr,
+):  # fmt: skip
+    dtype: tl.constexpr = out.dtype.element_ty
+    wanted = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    slots = tl.load(cache.indices + wanted * cache.indices_stride, mask=wanted < count, other=-1)
+    rows = locate(cache, slots)
+    targets, exists = out + wanted[:, None] * out_stride, (wanted < count)[:, None]
+    for first in tl.static_range(0, LATENT, TILE_WIDTH):
+        values = cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype)
+        if cache.format.load_scales is not None:
+            scales = cache.format.load_scales(cache, rows, first)
+            values = narrow(values.to(tl.float32) * scales[:, None], dtype)
+        tl.store(targets + first + tl.arange(0, TILE_WIDTH)[None, :], values, mask=exists)
+    if HAS_ROPE:
+        rope = cache.format.load_values(cache, rows, LATENT, ROPE, dtype)
+        tl.store(targets + LATENT + tl.arange(0, ROPE)[None, :], rope, mask=exists)
