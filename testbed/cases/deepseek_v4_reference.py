@@ -15,6 +15,7 @@ from testbed.cases.sparse_mla_reference import (
     EVERY_KEY,
     NEW_TOKENS,
     _may_swap,
+    _round_blocks,
     assert_within_bound,
     round_to_fp8,
     settled_prompt,
@@ -24,6 +25,7 @@ from testbed.cases.sparse_mla_reference import (
 PROMPT_LENGTHS = (292, 252, 124)
 PREFIX_LENGTHS = (1, 2, 3, 4, 5, 8, 67, 68, 127, 128, 129, 130, 255, 256, 257)
 _ROW, _ROPE, _SCALE_GROUP = 512, 64, 64
+_FP8_PRODUCTS = ("q_a_proj", "q_b_proj", "attn.kv_proj", "o_b_proj", "down_proj", "experts")
 
 
 def load(folder, dtype=torch.float32, **changes):
@@ -42,13 +44,14 @@ def load(folder, dtype=torch.float32, **changes):
 
 
 @cache
-def model(dtype=torch.float32, fp8_cache=False, **changes):
+def model(dtype=torch.float32, fp8_cache=False, fp8_inputs=False, **changes):
     """`changes` replace fields of transformers' config."""
-    return with_engine_rounding(load(checkpoint(), dtype, **changes), fp8_cache)
+    return with_engine_rounding(load(checkpoint(), dtype, **changes), fp8_cache, fp8_inputs)
 
 
-def with_engine_rounding(loaded, fp8_cache=False):
-    """`fp8_cache` rounds rows as fp8_dsv4 does. The indexer's operands are always rounded."""
+def with_engine_rounding(loaded, fp8_cache=False, fp8_inputs=False):
+    """`fp8_cache` rounds rows as fp8_dsv4 does, and `fp8_inputs` rounds what enters a projection
+    as block-fp8 products do. The indexer's operands are always rounded."""
     loaded.unsettled = None
 
     def round_operands(scorer, args):
@@ -63,6 +66,8 @@ def with_engine_rounding(loaded, fp8_cache=False):
             module.register_forward_pre_hook(round_operands)
         if fp8_cache and name.endswith("kv_norm") and len(module.weight) == _ROW:
             module.register_forward_hook(lambda module, args, rows: _round_rows(rows))
+        if fp8_inputs and name.endswith(_FP8_PRODUCTS):
+            module.register_forward_pre_hook(lambda _, args: (_round_blocks(args[0]), *args[1:]))
     return loaded.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
@@ -99,11 +104,14 @@ def _exact(tokens):
 
 def assert_matches(answer):
     """For float32 answers to `jobs`."""
-    logprobs.assert_matches(answer, _exact(tuple(answer.sequence)), 1e-3)
+    seen, longest = answer.sequence[:-1], prompts()[0]
+    table = _exact(tuple(longest if seen == longest[: len(seen)] else seen))
+    logprobs.assert_matches(answer, table, 1e-3)
 
 
-def assert_close(answers, dtype=torch.bfloat16, fp8_cache=False, factor=1.5):
+def assert_close(answers, dtype=torch.bfloat16, fp8_cache=False, fp8_inputs=False, factor=1.5):
     """For coarser arithmetic, where keys do swap: at most `factor` times transformers' error."""
-    variants = {}, {"dtype": dtype, "fp8_cache": fp8_cache}, {"index_topk": EVERY_KEY}
+    arithmetic = {"dtype": dtype, "fp8_cache": fp8_cache, "fp8_inputs": fp8_inputs}
+    variants = {}, arithmetic, {"index_topk": EVERY_KEY}
     references = ([reference(answer.sequence, **how) for answer in answers] for how in variants)
     assert_within_bound(answers, *references, factor)

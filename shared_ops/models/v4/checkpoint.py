@@ -1,6 +1,6 @@
 """What stands between a DeepSeek V4 checkpoint and either engine's parameters."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,19 +30,11 @@ class CheckedLoad:
         config: a settled config.
         layers: the pipeline stage's. Tensors that other stages hold are checked and dropped.
         expert_dtype: "fp4" or "fp8" for a quantised checkpoint, or None.
-        experts: those whose weights reach this rank, if the engine filters them.
     """
 
-    def __init__(
-        self,
-        config: Any,
-        layers: range,
-        expert_dtype: str | None,
-        experts: Collection[int] | None = None,
-    ) -> None:
+    def __init__(self, config: Any, layers: range, expert_dtype: str | None) -> None:
         self.whole = True  # whether the next load must fill the model, or only updates it
-        self._config, self._layers = config, layers
-        self._expert_dtype, self._experts = expert_dtype, experts
+        self._config, self._layers, self._expert_dtype = config, layers, expert_dtype
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the tensors to load. Raises at a wrong one, and at the end for missing ones."""
@@ -65,9 +57,7 @@ class CheckedLoad:
         return self._layers.stop == self._config.num_hidden_layers
 
     def _is_needed(self, name: str) -> bool:
-        expert = self._experts is not None and ROUTED_EXPERT.fullmatch(name)
-        if expert and int(expert[2]) not in (self._experts or ()):
-            return False
+        """A `wo_a` in 16 bits has no scale."""
         return self._is_on_stage(name) and not name.endswith(f"{_WO_A}scale")
 
 

@@ -1,0 +1,70 @@
+"""DeepSeek V4 on vLLM's stock CUDA platform, on our kernels and in CUDA graphs."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from testbed.cases import deepseek_v4_reference as reference
+from testbed.cases import deepseek_v4_released as released
+from testbed.cases.deepseek_v4 import checkpoint
+from testbed.vllm_engine import Engine, serve
+from tests.vllm_plugin.test_sparse_mla_gpu import NEW_TOKENS, PROMPTS
+from tests.vllm_plugin.test_v4 import BACKEND, CHUNK, OPERATORS
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+
+SIZES = ("--max-model-len", 8192, "--max-num-batched-tokens", 2048)
+ROOM = ("--kv-cache-memory-bytes", 2**31)
+
+
+def assert_ran_in_graphs(engine):
+    assert {operator for operator, _ in engine.usage()} >= set(OPERATORS)
+    assert {backend for _, backend in engine.usage()} <= {"triton", "hopper"}
+    assert "Graph capturing finished" in engine.log()
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "graphs"), [("auto", "FULL_AND_PIECEWISE"), ("fp8", "FULL")]
+)
+def test_the_tiny_model_in_padded_graphs(cache_dtype, graphs):
+    options = {"kv_cache_dtype": cache_dtype, "compilation_config": {"cudagraph_mode": graphs}}
+    options |= {"attention_backend": BACKEND, "max_num_batched_tokens": CHUNK}
+    with Engine(checkpoint(), **options) as engine:
+        compiled = engine.kernels()
+        prefilled = engine.generate(PROMPTS, 1)
+        decoded = engine.generate(PROMPTS, NEW_TOKENS, prompt_logprobs=False)
+        assert engine.kernels() == compiled
+        assert_ran_in_graphs(engine)
+    assert decoded[0].cached_tokens == 256
+    for answers in (prefilled, decoded):
+        reference.assert_close(answers, fp8_cache=cache_dtype == "fp8")
+
+
+@pytest.mark.whole_gpu
+def test_v4_flashs_widths_and_formats_with_no_memory_flag():
+    flags = ("--attention-backend", BACKEND, "--kv-cache-dtype", "fp8")
+    with serve(released.checkpoint(), *flags, defaults={}) as server:
+        answers = released.ask(server)
+        assert_ran_in_graphs(server)
+        usage = server.usage()
+    capability = torch.cuda.get_device_capability()
+    released.assert_close(answers, fp8_cache=True, fp8_inputs=capability >= (8, 9))
+    assert ("indexer_topk", "hopper" if capability == (9, 0) else "triton") in usage
+
+
+@pytest.mark.whole_gpu
+def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag(tmp_path):
+    env = {}
+    if torch.cuda.get_device_capability() >= (8, 9):
+        if not find_spec("as_older_gpu"):
+            pytest.skip("needs an older GPU's code path")
+        # The driver compiles Marlin for this GPU, and keeps it only in a cache this large.
+        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_MAXSIZE": "4000000000"}
+    with serve(released.checkpoint(), *SIZES, *ROOM, env=env) as server:
+        answers = released.ask(server)
+        assert_ran_in_graphs(server)
+        assert {backend for _, backend in server.usage()} == {"triton"}
+        assert f"using --attention-backend {BACKEND}, because" in server.log()
+        assert "marlin" in server.log().lower()
+    released.assert_close(answers)  # Marlin multiplies in 16 bits
