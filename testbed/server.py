@@ -35,9 +35,9 @@ def private_folders(folder):
     return {USAGE_DIR_VARIABLE: str(folder), **caches}
 
 
-def vllm_command(model, *flags):
+def vllm_command(model, *flags, main=None):
     """`vllm serve`, in this interpreter's environment."""
-    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *flags]
+    return [sys.executable, "-m", main or "vllm.entrypoints.cli.main", "serve", str(model), *flags]
 
 
 class Server:

@@ -9,8 +9,12 @@ import shutil
 import sys
 import tempfile
 import traceback
+import zlib
 from contextlib import suppress
+from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -32,17 +36,27 @@ DEFAULTS = {
 }
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TRITON_F32_DEFAULT": "ieee"}
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # spares each worker its imports
+_GREEDY = {
+    "temperature": 0,
+    "logprobs": 0,
+    "prompt_logprobs": 0,
+    "ignore_eos": True,
+    "detokenize": False,
+}
 
 
-def serve(model, *flags, env=None, defaults=DEFAULTS):
-    """`with serve(model, "--flag", "value") as server`. Flags override `defaults`."""
+def serve(model, *flags, env=None, defaults=DEFAULTS, main=None):
+    """`with serve(model, "--flag", "value") as server`. Flags override `defaults`.
+
+    `main` is a module to run in place of vLLM's command.
+    """
     default_flags = [
         f"--{name.replace('_', '-')}={value}"
         for name, value in defaults.items()
         if f"--{name.replace('_', '-')}" not in flags
     ]
-    command = vllm_command(model, *default_flags, "--enable-prompt-tokens-details", *flags)
-    return Server(command, ENVIRONMENT | (env or {}))
+    flags = *default_flags, "--enable-prompt-tokens-details", *flags
+    return Server(vllm_command(model, *flags, main=main), ENVIRONMENT | (env or {}))
 
 
 def engine_config(model, **options):
@@ -60,15 +74,24 @@ class Engine:
     """`with Engine(model, **options_of_LLM) as engine`. Options override `defaults`.
 
     `setup` is a module-level function that runs in the child before plugins load. Without a GPU
-    the child is forked from a process that has imported vLLM and chosen its platform, which
+    the child is forked from a process that has imported `preload`, and with it vLLM, which
     saves most of the start-up; `fresh=True` starts it from nothing.
     """
 
-    def __init__(self, model, *, env=None, setup=None, fresh=False, defaults=DEFAULTS, **options):
+    def __init__(
+        self,
+        model,
+        *,
+        env=None,
+        setup=None,
+        fresh=False,
+        preload="testbed.vllm_preload",
+        defaults=DEFAULTS,
+        **options,
+    ):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-engine-"))
         (self._folder / "log").touch()
         context = multiprocessing.get_context("spawn" if fresh or ON_GPU else "forkserver")
-        multiprocessing.set_forkserver_preload(["testbed.vllm_preload"])
         environment = child_environment(
             **ENVIRONMENT
             | private_folders(self._folder)
@@ -81,7 +104,9 @@ class Engine:
         self._process = context.Process(
             target=_run_engine, args=(child_pipe, self._folder / "log", environment, setup, options)
         )
-        self._process.start()
+        connect = _fork_server(preload).connect_to_new_process
+        with patch.object(forkserver, "connect_to_new_process", connect):
+            self._process.start()
         child_pipe.close()
 
     def __enter__(self):
@@ -110,15 +135,15 @@ class Engine:
         A prompt is a list of token ids or anything that `LLM.generate` takes, such as a dict with
         `multi_modal_data`. vLLM skips the prefix cache when asked for prompt log-probabilities.
         """
-        defaults = {
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "logprobs": 0,
-            "prompt_logprobs": 0 if prompt_logprobs else None,
-            "ignore_eos": True,
-            "detokenize": False,
-        }
-        return self.call(_generate, prompts, defaults | sampling)
+        asked = {"max_tokens": max_tokens, "prompt_logprobs": 0 if prompt_logprobs else None}
+        return self.call(_generate, prompts, _GREEDY | asked | sampling)
+
+    def generate_with(self, adapters, prompts, max_tokens=8):
+        """One batch of prompts, each with the LoRA adapter in its folder, or with None."""
+        return self.call(_generate, prompts, _GREEDY | {"max_tokens": max_tokens}, adapters)
+
+    def add_adapter(self, folder):
+        self.call(_add_adapter, folder)
 
     def call(self, function, *args):
         """The result of the module-level `function(llm, *args)` in the child."""
@@ -153,6 +178,14 @@ class Engine:
         return result
 
 
+@cache
+def _fork_server(preload):
+    """`multiprocessing` itself keeps only one."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([preload])
+    return server
+
+
 def _run_engine(pipe, log_path, environment, setup, options):
     with open(log_path, "ab") as log:
         os.dup2(log.fileno(), 1)
@@ -181,12 +214,23 @@ def _run_engine(pipe, log_path, environment, setup, options):
     llm.llm_engine.engine_core.shutdown()
 
 
-def _generate(llm, prompts, sampling):
+def _generate(llm, prompts, sampling, adapters=None):
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
-    outputs = llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
-    return [_answer(output) for output in outputs]
+    adapted = adapters and [folder and _lora_request(folder) for folder in adapters]
+    params = SamplingParams(**sampling)
+    return list(map(_answer, llm.generate(prompts, params, use_tqdm=False, lora_request=adapted)))
+
+
+def _add_adapter(llm, folder):
+    llm.llm_engine.add_lora(_lora_request(folder))
+
+
+def _lora_request(folder):
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest(str(folder), 1 + zlib.crc32(bytes(folder)) % 2**30, str(folder))
 
 
 def _answer(output):
