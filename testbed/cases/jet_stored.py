@@ -1,4 +1,4 @@
-"""The tiny Jet-Nemotron as twinhull's first release saved it with `save_sharded_state`."""
+"""The tiny Jet-Nemotron as twinhull's first release saved it: sharded state, and tensorizer."""
 
 import torch
 
@@ -18,6 +18,35 @@ _MIXER = {
 
 def write_sharded_state(folder, engine):
     """One rank's file, for "vllm" or "sglang"."""
+    jet.write_variant(folder, _stored_tensors(engine))
+    (folder / "model.safetensors").rename(folder / "model-rank-0-part-0.safetensors")
+    return folder
+
+
+def write_tensorized(path):
+    """As vLLM's `save_tensorized_model` wrote it, less the rope's table."""
+    from tensorizer import TensorSerializer
+
+    tensors, model = _stored_tensors("vllm"), torch.nn.Module()
+    tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"].clone()
+    for name, tensor in (tensors | {"vllm_tensorized_marker": torch.ones(1)}).items():
+        *parents, leaf = name.split(".")
+        module = model
+        for parent in parents:
+            if not hasattr(module, parent):
+                module.add_module(parent, torch.nn.Module())
+            module = module.get_submodule(parent)
+        if leaf.endswith("_scale"):
+            module.register_buffer(leaf, tensor)
+        else:
+            module.register_parameter(leaf, torch.nn.Parameter(tensor, requires_grad=False))
+    serializer = TensorSerializer(path)
+    serializer.write_module(model)
+    serializer.close()
+    return path
+
+
+def _stored_tensors(engine):
     tensors = {name: tensor.float() for name, tensor in jet.tiny_tensors().items()}
 
     def stack(path, parts, kind="weight"):
@@ -40,6 +69,4 @@ def write_sharded_state(folder, engine):
             tensors[f"{path}.qkv_proj.{part}"] = stack(path, _INPUTS[:3], part)
         if engine == "vllm":
             tensors |= {f"{path}.attn._{x}_scale": torch.ones(()) for x in ("q", "k", "v", "prob")}
-    jet.write_variant(folder, tensors)
-    (folder / "model.safetensors").rename(folder / "model-rank-0-part-0.safetensors")
-    return folder
+    return tensors

@@ -21,6 +21,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from shared_ops.hybrid import mamba2_state_dtype
 from shared_ops.jet import SequenceBatch
 from shared_ops.models.jet.mixer import FEATURES, IN_PARTS, JetMixer
+from shared_ops.models.jet.stored import StoredMixer
 from vllm_plugin.jet.metadata import JetBackend
 from vllm_plugin.jet.registration import LAYER_OP
 
@@ -67,6 +68,8 @@ class JetLayer(JetMixer, MambaBase):
         # What LoRA needs to know of each part of `in_proj`.
         self.in_proj.lora_packed_modules = [*IN_PARTS, "padding"][: len(self.in_sizes)]
         self.in_proj.replicated_shard_ids = (IN_PARTS.index(FEATURES),)
+        if vllm_config.load_config.load_format == "tensorizer":
+            self.mixer = StoredMixer(self)
         self.prefix = prefix
         self._shapes, self._dtypes = state_shapes(vllm_config), state_dtypes(vllm_config)
         self._channels_first = is_conv_state_dim_first()

@@ -16,6 +16,22 @@ _STORED_AS = {
 }
 
 
+class StoredMixer(nn.Module):
+    """Hands parameters to a mixer by their stored names.
+
+    For tensorizer, which skips `state_dict` and registers each with the module at its stored path.
+    """
+
+    def __init__(self, mixer: JetMixer) -> None:
+        super().__init__()
+        self._submodule = mixer.get_submodule  # the mixer itself would become a child
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        own_name = {stored: own for own, stored in _STORED_AS.items()}[name]
+        path, _, attribute = own_name.rpartition(".")
+        self._submodule(path).register_parameter(attribute, param)
+
+
 def keep_stored_names(model: nn.Module, below: str = "") -> None:
     """Use them in the whole model's `state_dict`. `below` goes between a layer's path and them."""
     stored = {
