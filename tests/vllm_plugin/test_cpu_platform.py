@@ -61,11 +61,19 @@ def test_min_tokens_holds_back_a_stop_token(engine):
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [({"enable_lora": True}, "--enable-lora"), ({"cpu_offload_gb": 1}, "--cpu-offload-gb")],
+    [
+        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+    ],
 )
 def test_an_unsupported_option_is_refused_by_name(options, named):
     with pytest.raises(ValueError, match=f"CPU platform does not support {named}"):
         engine_config(smollm.checkpoint(), **options)
+
+
+def test_adapters_on_experts_are_refused():
+    with pytest.raises(ValueError, match="CPU platform does not support --enable-lora on experts"):
+        engine_config(sparse_mla.checkpoint("deepseek_v32"), enable_lora=True)
 
 
 def test_quantized_weights_are_refused():

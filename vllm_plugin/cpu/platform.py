@@ -10,7 +10,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_plugin import names
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -78,6 +78,19 @@ class TwinhullPlatform(Platform):
         return path
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_plugin.cpu.communicator.GlooCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL's connector would pin the whole process to one core of each node."""
+        return []
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return "cpu"
 
@@ -124,12 +137,25 @@ class TwinhullPlatform(Platform):
 
 def _unsupported_options(config: "VllmConfig") -> list[str]:
     """What vLLM's own check of its CPU model runner lets through."""
-    model, parallel = config.model_config, config.parallel_config
+    model, lora, transfer = config.model_config, config.lora_config, config.kv_transfer_config
     requested = {
-        "--enable-lora": config.lora_config is not None,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
-        "--kv-transfer-config": config.kv_transfer_config is not None,
+        "--enable-lora on experts (leave them out of --lora-target-modules)": (
+            lora and model.is_moe and _may_adapt_experts(lora.target_modules)
+        ),
+        "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
+        "--kv-transfer-config, except with NIXL": transfer and _needs_a_device(transfer),
         "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb > 0,
         "--enable-sleep-mode": model is not None and model.enable_sleep_mode,
     }
     return [option for option, is_requested in requested.items() if is_requested]
+
+
+def _may_adapt_experts(targets: list[str] | None) -> bool:
+    return targets is None or any("experts" in target.split(".") for target in targets)
+
+
+def _needs_a_device(transfer: "KVTransferConfig") -> bool:
+    """vLLM's own offloading tiers copy with CUDA. One from another module may not."""
+    if transfer.kv_connector == "OffloadingConnector":
+        return "spec_module_path" not in transfer.kv_connector_extra_config
+    return not str(transfer.kv_connector).startswith("Nixl")
