@@ -11,7 +11,7 @@ from shared_ops import JetNemotronConfig
 from shared_ops.hybrid import request_memory
 from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_formulas import model_logprobs
-from testbed.cases.jet_stored import write_sharded_state
+from testbed.cases.jet_stored import write_sharded_state, write_tensorized
 from testbed.logprobs import assert_matches
 from testbed.vllm_engine import ON_GPU, Engine, EngineError, engine_config
 
@@ -250,6 +250,20 @@ def test_the_first_releases_sharded_state_loads(tmp_path):
         check(engine, jet.PROMPTS[3:5])
 
 
+def _number_the_cpu():
+    """vLLM's tensorizer loader asks for the accelerator's index."""
+    torch.accelerator.current_device_index = lambda: 0
+
+
+@on_cpu_only
+def test_the_first_releases_tensorized_model_loads(tmp_path):
+    pytest.importorskip("tensorizer")
+    stored = {"tensorizer_uri": str(write_tensorized(tmp_path / "stored"))}
+    options = {"load_format": "tensorizer", "model_loader_extra_config": stored}
+    with Engine(jet.TINY, setup=_number_the_cpu, **options) as engine:
+        check(engine, jet.PROMPTS[3:5])
+
+
 def test_a_missing_tensor_is_named(tmp_path):
     tensors = jet.tiny_tensors()
     del tensors["model.layers.2.self_attn.k_proj.weight"]
@@ -265,8 +279,9 @@ def test_a_missing_tensor_is_named(tmp_path):
         ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
         ({"hf_overrides": {"layer_types": ["attn"] * 4}}, "layer_types without a jet layer"),
         ({"offload_group_size": 2}, "--offload-group-size"),
-        ({"enable_lora": True}, "--enable-lora"),
-        ({"quantization": "fp8_per_tensor"}, "--quantization fp8_per_tensor"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras"),
+        ({"enable_lora": True, "quantization": "fp8_per_tensor"}, "--enable-lora with --quant"),
+        ({"quantization": "fp8_per_block"}, "--quantization fp8_per_block"),
     ],
 )
 def test_a_refusal_names_its_cause(options, named, monkeypatch):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 [ARCHITECTURE] = JET_NEMOTRON.architectures
 LAYER_OP = "jet_layer"
+_ONLINE_FP8 = ("fp8_per_tensor", "fp8")  # the second is its older name
 
 
 def register() -> None:
@@ -40,11 +41,12 @@ def _configure(config: "VllmConfig") -> None:
 def _unsupported_options(config: "VllmConfig") -> list[str]:
     from vllm import envs
 
-    method = config.model_config.quantization
+    method, lora = config.model_config.quantization, config.lora_config
     requested = {
         "--speculative-config": config.speculative_config is not None,
-        f"--quantization {method}": method is not None,
-        "--enable-lora": config.lora_config is not None,
+        f"--quantization {method} (use fp8_per_tensor)": method not in (None, *_ONLINE_FP8),
+        "--enable-lora with --quantization": lora and method,
+        "--fully-sharded-loras": lora and lora.fully_sharded_loras,
         "layer_types without a jet layer": not config.model_config.hf_config.linear_layer_ids,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
