@@ -10,12 +10,13 @@ import torch
 
 from testbed import logprobs
 from testbed.cases import sparse_mla_reference as reference
-from testbed.cases.sparse_mla import CONFIGS, folder_of
+from testbed.cases.sparse_mla import CONFIGS, VOCAB_SIZE, folder_of
 from testbed.cases.sparse_mla_weights import random_tensors
 
 DRAFTS = 3
 NEW_TOKENS = 20
 PROMPT_LENGTHS = (120, 55)  # past top-k, and each crosses a page while it is verified
+BATCH = logprobs.random_prompts((130, 110, 90, 60, 40), VOCAB_SIZE)  # which pads a CUDA graph
 # Of three drafts, a first step that works gets at most a third accepted by itself.
 ACCEPTED_SHARES = (1 / 3, 1)
 
@@ -56,8 +57,9 @@ def _make_neighbours_select_alike(tensors):
 
 
 @cache
-def _model(family):
-    return reference.with_engine_rounding(reference.load(checkpoint(family)))
+def _model(family, dtype=torch.float32, fp8_cache=False, **changes):
+    loaded = reference.load(checkpoint(family), dtype, **changes)
+    return reference.with_engine_rounding(loaded, fp8_cache)
 
 
 @cache
@@ -65,10 +67,22 @@ def prompts(family):
     return [reference.settled_prompt(_model(family), n, NEW_TOKENS) for n in PROMPT_LENGTHS]
 
 
+def repeating_prompt():
+    """DeepSeek V3.2 repeats a pair of tokens after it, and then one, so n-grams can draft."""
+    return reference.settled_prompt(_model("deepseek_v32"), 45, NEW_TOKENS)
+
+
 def assert_matches(family, answers):
     for answer in answers:
         expected = logprobs.reference_logprobs(_model(family), answer.sequence)
         logprobs.assert_matches(answer, expected)
+
+
+def assert_close(family, answers, dtype=torch.bfloat16, fp8_cache=False):
+    dense = _model(family, index_topk=reference.EVERY_KEY)
+    models = _model(family), _model(family, dtype, fp8_cache), dense
+    tables = ([logprobs.reference_logprobs(m, a.sequence) for a in answers] for m in models)
+    reference.assert_within_bound(answers, *tables)
 
 
 def assert_some_drafts_accepted(accepted, drafted):

@@ -17,9 +17,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="it needs floa
 FAMILY = "glm_moe_dsa"
 
 
-def metric(server, name):
-    (value,) = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", server.request("/metrics").text, re.M)
-    return float(value)
+def metric(server, name, engine=r"\d+"):
+    """Summed over the server's data-parallel engines, unless one is named."""
+    pattern = rf'^vllm:{name}{{.*engine="{engine}".*}} (\S+)$'
+    values = re.findall(pattern, server.request("/metrics").text, re.M)
+    assert values, f"the server has no vllm:{name}"
+    return sum(map(float, values))
 
 
 def assert_was_short_of_cache_and_holds_none(server):

@@ -17,6 +17,16 @@ from vllm_plugin.sparse_mla import choice
 pytestmark = pytest.mark.slow
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
+LORA = {"enable_lora": True}
+DCP = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+EXPERTS_APART = {"enable_expert_parallel": True}
+PARTS = [{"kv_connector": "NixlConnector"}, {"kv_connector": "LMCacheConnectorV1"}]
+
+
+def connector(name, **options):
+    from vllm.config import KVTransferConfig
+
+    return {"kv_transfer_config": KVTransferConfig(kv_connector=name, kv_role="kv_both", **options)}
 
 
 def engine_config(model=None, **options):
@@ -38,13 +48,28 @@ def model_class(config):
         ({"block_size": 24}, "--block-size 24"),
         ({"speculative_config": MTP | {"kv_cache_dtype": "fp8"}}, "its own kv_cache_dtype"),
         ({"speculative_config": MTP, "pipeline_parallel_size": 2}, "with --pipeline-parallel-size"),
-        ({"speculative_config": MTP | {"method": "ngram"}}, "method ngram"),
-        ({"enable_lora": True}, "--enable-lora"),
-        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
+        ({"speculative_config": MTP | {"method": "suffix"}}, "method suffix"),
         (
-            {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
-            "--decode-context-parallel-size",
+            {"speculative_config": MTP | {"draft_decode_context_parallel_size": 1}} | DCP,
+            "its own draft_decode_context_parallel_size",
         ),
+        (LORA | {"fully_sharded_loras": True}, "--fully-sharded-loras"),
+        (LORA | {"speculative_config": MTP}, "--enable-lora with --speculative-config"),
+        (LORA | DCP, "--enable-lora with --decode-context-parallel-size"),
+        (
+            LORA | {"tensor_parallel_size": 2, "data_parallel_size": 2} | EXPERTS_APART,
+            "--enable-lora with data, tensor and expert parallelism",
+        ),
+        (connector("ExampleConnector"), "--kv-transfer-config with ExampleConnector"),
+        (connector("NixlConnector", kv_connector_module_path="mine"), "with mine.NixlConnector"),
+        (
+            connector("MultiConnector", kv_connector_extra_config={"connectors": PARTS}),
+            "--kv-transfer-config with LMCacheConnectorV1",
+        ),
+        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "backend lmcache"),
+        (connector("NixlConnector") | {"block_size": 16}, "--block-size 16 with a KV connector"),
+        ({"kv_offloading_size": 1} | DCP, "--decode-context-parallel-size with a KV connector"),
+        ({"pipeline_parallel_size": 4} | DCP, "a pipeline stage that begins at a layer without"),
         ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "indexer_kv_dtype mxfp4"),
         ({"attention_config": {"use_non_causal": True}}, "use_non_causal"),
         ({"hf_overrides": {"kv_lora_rank": 256}}, "kv_lora_rank=256"),
@@ -55,6 +80,12 @@ def model_class(config):
 def test_an_unsupported_option_is_refused_by_name(options, named):
     with pytest.raises(ValueError, match=f"{BACKEND} does not support .*{re.escape(named)}"):
         engine_config(attention_backend=BACKEND, **options)
+
+
+def test_another_family_gets_no_serving_feature(monkeypatch):
+    monkeypatch.setattr("vllm_plugin.sparse_mla.options._HAVE_SERVING_FEATURES", ())
+    with pytest.raises(ValueError, match="--speculative-config with GLM-5; --data-parallel-size w"):
+        engine_config(attention_backend=BACKEND, speculative_config=MTP, data_parallel_size=2)
 
 
 def test_another_architecture_is_refused():

@@ -1,19 +1,26 @@
-"""Speculative decoding through real vLLM, on the CPU in float32."""
+"""Speculation and the features that meet it: on the CPU in float32, and on a GPU in CUDA graphs."""
 
-from types import SimpleNamespace
+import json
 
 import pytest
+import torch
 
 from testbed import vllm_interpreted
 from testbed.cases import sparse_mla_mtp as mtp
-from testbed.vllm_engine import ON_GPU, Engine
-from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE
-from vllm_plugin.sparse_mla import speculation
+from testbed.cases.sparse_mla import FAMILIES
+from testbed.vllm_engine import ON_GPU, Engine, serve
+from tests.support.load import run_load
+from tests.vllm_plugin.test_server import assert_was_short_of_cache_and_holds_none, metric
+from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE, cache_rows
+from tests.vllm_plugin.test_sparse_mla_gpu import assert_ran_in_graphs
 
 pytestmark = pytest.mark.slow
+on_cpu = pytest.mark.skipif(ON_GPU, reason="it needs float32, and two devices")
 
 MTP = {"method": "mtp", "num_speculative_tokens": mtp.DRAFTS}
 OPTIONS = {"attention_backend": BACKEND, "max_num_batched_tokens": 96, "max_num_seqs": 8}
+INTERPRETED = OPTIONS | vllm_interpreted.OPTIONS
+SHARED_CACHE = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
 def drafts(engine):
@@ -21,19 +28,82 @@ def drafts(engine):
     return [engine.counter(f"vllm:spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft")]
 
 
-@pytest.mark.skipif(ON_GPU, reason="needs no GPU")
-def test_mtp_matches_transformers():
+def generate(engine, prompts):
+    answers = engine.generate(prompts, mtp.NEW_TOKENS, False)
+    assert engine.usage() >= RAN_ON_REFERENCE
+    return answers
+
+
+def assert_ranks_shared_the_keys(engine):
+    """Only their merge calls this operator."""
+    assert ("topk_positions", "reference") in engine.usage()
+
+
+@on_cpu
+def test_mtp_on_two_ranks_that_share_the_cache():
+    """With GLM's defaults: every rank computes all queries, and results go all-to-all."""
     family = "glm_moe_dsa"
-    options = OPTIONS | vllm_interpreted.OPTIONS
+    options = INTERPRETED | SHARED_CACHE
     with Engine(mtp.checkpoint(family), speculative_config=MTP, **options) as engine:
-        mtp.assert_matches(family, engine.generate(mtp.prompts(family), mtp.NEW_TOKENS, False))
+        # The shorter prompt: the interpreter merges each token's heads one by one.
+        mtp.assert_matches(family, generate(engine, mtp.prompts(family)[1:]))
         mtp.assert_some_drafts_accepted(*drafts(engine))
-        assert engine.usage() >= RAN_ON_REFERENCE
+        assert_ranks_shared_the_keys(engine)
 
 
-def test_it_is_refused_on_cuda(monkeypatch):
-    from vllm import platforms
+@on_cpu
+def test_ngram_on_two_ranks_that_share_the_cache_in_runs_of_four():
+    family = "deepseek_v32"
+    ngram = MTP | {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    options = INTERPRETED | SHARED_CACHE | {"cp_kv_cache_interleave_size": 4, "block_size": 16}
+    with Engine(mtp.checkpoint(family), speculative_config=ngram, **options) as engine:
+        mtp.assert_matches(family, generate(engine, [mtp.repeating_prompt()]))
+        accepted, drafted = drafts(engine)
+        print(f"{accepted} of {drafted} drafts were accepted")
+        assert 0 < accepted < drafted
+        assert_ranks_shared_the_keys(engine)
 
-    monkeypatch.setitem(vars(platforms), "current_platform", SimpleNamespace(is_cuda=lambda: True))
-    config = SimpleNamespace(speculative_config=SimpleNamespace(**MTP))
-    assert speculation.unsupported(config) == ["--speculative-config"]
+
+@on_cpu
+def test_mtp_with_the_fp8_cache():
+    family = "deepseek_v32"
+    options = INTERPRETED | {"speculative_config": MTP, "kv_cache_dtype": "fp8_ds_mla"}
+    with Engine(mtp.checkpoint(family), **options) as engine:
+        answers = generate(engine, mtp.prompts(family))
+        mtp.assert_close(family, answers, torch.float32, fp8_cache=True)
+        mtp.assert_some_drafts_accepted(*drafts(engine))
+        assert engine.call(cache_rows) == {(torch.uint8, 64, 656), (torch.uint8, 64, 132)}
+
+
+@on_cpu
+def test_mtp_on_two_data_parallel_ranks_idle_and_under_load():
+    family = "glm_moe_dsa"
+    flags = ["--speculative-config", json.dumps(MTP), "--max-num-batched-tokens", 96]
+    flags += ["--data-parallel-size", 2, "--enable-expert-parallel", "--api-server-count", 1]
+    flags += ["--block-size", 16, "--num-gpu-blocks-override", 16, "--max-model-len", 192]
+    with serve(mtp.checkpoint(family), *flags, **vllm_interpreted.SERVER) as server:
+        for rank, prompt in enumerate(mtp.prompts(family)):
+            # The other rank has no request, but half of the experts.
+            server.headers = {"X-data-parallel-rank": str(rank)}
+            mtp.assert_matches(family, [server.complete(prompt, mtp.NEW_TOKENS)])
+            assert metric(server, "prompt_tokens_total", engine=rank) == len(prompt)
+        assert "Local/global number of experts: 4/8" in server.log()
+        counts = (f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
+        mtp.assert_some_drafts_accepted(*(metric(server, name) for name in counts))
+        server.headers = {}
+        run_load(server, [(p, count) for p in mtp.prompts(family) for count in (2, 10)], rounds=2)
+        assert_was_short_of_cache_and_holds_none(server)
+        assert server.usage() >= RAN_ON_REFERENCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "cache"), [*zip(FAMILIES, ("auto", "fp8_ds_mla"), strict=True)])
+def test_mtp_in_cuda_graphs(family, cache):
+    options = OPTIONS | {"speculative_config": MTP, "kv_cache_dtype": cache}
+    with Engine(mtp.checkpoint(family), **options) as engine:
+        compiled = engine.kernels()
+        answers = engine.generate(mtp.BATCH, 64, False)
+        mtp.assert_some_drafts_accepted(*drafts(engine))
+        assert_ran_in_graphs(engine)
+        assert engine.kernels() == compiled
+    mtp.assert_close(family, answers, fp8_cache=cache != "auto")

@@ -71,6 +71,18 @@ def _expect_every_tensor(reload: Callable[..., None]) -> Callable[..., None]:
     return reload_model
 
 
+def _refuse_skipped_indexers(create: Callable[[Any], None]) -> Callable[[Any], None]:
+    def _create_lora_modules(self: Any) -> None:
+        create(self)
+        indexer = pkgutil.resolve_name("vllm_plugin.sparse_mla.indexer:Indexer")
+        for path, module in self.model.named_modules():
+            if isinstance(module, indexer):
+                layers = {f"{path}.{name}" for name, _ in module.named_children()}
+                self.unsupported_lora_modules |= layers - self.modules.keys()
+
+    return _create_lora_modules
+
+
 CONFIGURE = Patch(
     target="vllm.config.vllm:VllmConfig.try_verify_and_update_config",
     parameters=("self",),
@@ -125,4 +137,18 @@ SKIP_BF16_ROUTER = Patch(
     ),
     removable_when="vLLM's router looks at the model's dtype.",
 )
-PATCHES = [CONFIGURE, USE_OUR_MODEL, USE_OUR_INDEXER, CHECK_RELOADS, SKIP_BF16_ROUTER]
+CHECK_ADAPTERS = Patch(
+    target="vllm.lora.model_manager:LoRAModelManager._create_lora_modules",
+    parameters=("self",),
+    replace=_refuse_skipped_indexers,
+    reason="vLLM drops an adapter's weights for the layers that --lora-target-modules leaves out.",
+    removable_when="vLLM refuses such an adapter.",
+)
+PATCHES = [
+    CONFIGURE,
+    USE_OUR_MODEL,
+    USE_OUR_INDEXER,
+    CHECK_RELOADS,
+    SKIP_BF16_ROUTER,
+    CHECK_ADAPTERS,
+]

@@ -19,6 +19,9 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
     is_sparse = True
     supports_dense_mha_prefill = False
     supports_pcp = False
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(
         self,
@@ -40,13 +43,21 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
         self.kv_lora_rank = kv_lora_rank
-        kv_format = "fp8_ds_mla" if kv_cache_dtype == "fp8_ds_mla" else "plain"
+        # Scales are powers of two, as in vLLM's own rows, which a connector may bring or expect.
+        kv_format = "fp8_ds_mla_pow2" if kv_cache_dtype == "fp8_ds_mla" else "plain"
         self.attention = LatentAttention(kv_lora_rank, kv_format, bool(envs.VLLM_BATCH_INVARIANT))
         # One for the whole model: a layer without an indexer finds the last selection in it.
         self.topk_indices_buffer = topk_indices_buffer
 
     def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
-        warm_up_attention(model.hf_config, model.dtype, page, self.attention, self.num_heads)
+        warm_up_attention(
+            model.hf_text_config, model.dtype, page, self.attention, self._heads_attended
+        )
+
+    @property
+    def _heads_attended(self) -> int:
+        """Ranks that share the rows each attend with all of their heads."""
+        return self.num_heads * self.dcp_world_size
 
     def record_logical_topk_ready(self) -> None:
         """The indexer runs on the same stream, so there is nothing to wait for."""
@@ -54,8 +65,8 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
     def reserve_workspace(self) -> None:
         """Shows vLLM's memory profiler a full batch's queries (twice) and outputs, in 16 bits."""
         width = self.head_size + 2 * self.kv_lora_rank
-        tokens = len(self.topk_indices_buffer)
-        self.topk_indices_buffer.new_empty((tokens, self.num_heads, width), dtype=torch.bfloat16)
+        shape = len(self.topk_indices_buffer), self._heads_attended, width
+        self.topk_indices_buffer.new_empty(shape, dtype=torch.bfloat16)
 
     def do_kv_cache_update(
         self,
@@ -78,7 +89,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         kv_c_and_k_pe_cache: torch.Tensor,
         attn_metadata: TokenMetadata,
         layer: Any,
-    ) -> tuple[torch.Tensor, None]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         q = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
         slots = positions_to_slots(
             self.topk_indices_buffer[: len(q)],
@@ -86,12 +97,12 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
             attn_metadata.request_ids,
             kv_c_and_k_pe_cache.shape[1],
         )
+        if self.dcp_world_size > 1:  # vLLM merges the ranks' results
+            return self.attention.attend_share(q, kv_c_and_k_pe_cache, slots, self.scale)
         return self.attention.attend(q, kv_c_and_k_pe_cache, slots, attn_metadata, self.scale), None
 
 
 class SparseMLABackend(AttentionBackend):
-    """It serves the indexer's cache too, which needs the same metadata."""
-
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(options.CACHE_DTYPES)
@@ -126,8 +137,13 @@ class SparseMLABackend(AttentionBackend):
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
-        return False
+        """`connectors.py` says which."""
+        return True
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False
+
+
+class IndexKeyBackend(SparseMLABackend):
+    """The same metadata, for the index cache. NIXL tells the two caches apart by their classes."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.config import CacheConfig, ModelConfig, VllmConfig
+from vllm.config import CacheConfig, ModelConfig, VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.layernorm import LayerNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
@@ -17,27 +17,36 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.sparse.config import INNER_NORM_EPS
-from shared_ops.models.sparse.layer import index_operands, select_keys
+from shared_ops.models.sparse.layer import index_operands, select_keys, select_own_keys
+from shared_ops.models.sparse.ranks import exchange_bytes
 from shared_ops.models.sparse.warm_up import warm_up_indexer
 from shared_ops.runtime.torch_ops import opaque_op
 from vllm_plugin import names
-from vllm_plugin.sparse_mla.backend import SparseMLABackend
+from vllm_plugin.sparse_mla.backend import IndexKeyBackend
+from vllm_plugin.sparse_mla.sharing import Sharing
 
 _MOST_SCRATCH_BYTES = 512 * 2**20  # what `indexer_topk` promises
 
 
 class IndexKeyCache(DeepseekV32IndexerCache):
-    def get_attn_backend(self) -> type[SparseMLABackend]:
-        return SparseMLABackend
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sharing = Sharing.of(get_current_vllm_config())
+
+    def get_attn_backend(self) -> type[IndexKeyBackend]:
+        return IndexKeyBackend
 
     def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
-        warm_up_indexer(model.hf_config, model.dtype, page, as_slots=False)
+        config, ranks = model.hf_config, self.sharing.keys
+        warm_up_indexer(config, model.dtype, page, as_slots=False, key_ranks=ranks)
 
 
 class Indexer(nn.Module):
     """Takes the arguments of vLLM's `Indexer`, whose kernels need DeepGEMM and sm89 or newer."""
 
-    wk_weights_proj: nn.Module  # `wk` and `weights_proj` of the checkpoint, as one product
+    wk: nn.Module
+    weights_proj: nn.Module
+    wk_weights_proj: nn.Module  # both as one product
 
     def __init__(
         self,
@@ -65,13 +74,18 @@ class Indexer(nn.Module):
             prefix=f"{prefix}.wq_b",
         )
         init_indexer_wk_weights_proj(self, hidden_size, quant_config, prefix)
+        # An adapter wraps the two layers, and one product over their weights would skip it.
+        self.is_fused = vllm_config.lora_config is None
+        if not self.is_fused:
+            del self.wk_weights_proj
         self.k_norm = LayerNorm(self.head_dim, eps=INNER_NORM_EPS, dtype=torch.float32)
         self.k_cache = IndexKeyCache(
             self.head_dim + SCALE_BYTES, torch.uint8, f"{prefix}.k_cache", cache_config
         )
 
     def process_weights_after_loading(self) -> None:
-        fuse_indexer_wk_weights_proj(self)
+        if self.is_fused:
+            fuse_indexer_wk_weights_proj(self)
 
     def forward(
         self,
@@ -80,7 +94,11 @@ class Indexer(nn.Module):
         positions: torch.Tensor,
         rotary_emb: nn.Module,
     ) -> None:
-        k, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], -1)
+        if self.is_fused:
+            both, _ = self.wk_weights_proj(hidden_states)
+            k, weights = both.split([self.head_dim, self.n_head], -1)
+        else:
+            k, weights = self.wk(hidden_states)[0], self.weights_proj(hidden_states)[0]
         operands = index_operands(
             self.wq_b(q_latent)[0], k, weights, positions, self.k_norm, rotary_emb
         )
@@ -98,13 +116,23 @@ def _select_keys(
     max_model_len: int,
 ) -> None:
     """Reads the step's metadata, so it stays outside compiled code and piecewise graphs."""
-    batch, _, cache, _ = get_attention_context(cache_name)
+    batch, layer, cache, _ = get_attention_context(cache_name)
+    sharing, topk = layer.sharing, selection.shape[1]
     if batch is None:  # show vLLM's memory profiler the scores of a full batch
-        k.new_empty(min(_MOST_SCRATCH_BYTES, 4 * len(q) * max_model_len), dtype=torch.uint8)
+        size = min(_MOST_SCRATCH_BYTES, 4 * len(q) * max_model_len)
+        if ranks := sharing.keys or sharing.tokens:
+            size += exchange_bytes(ranks, len(q), topk)
+        k.new_empty(size, dtype=torch.uint8)
         return
     tokens = slice(batch.num_actual_tokens)
+    operands = q[tokens], weights[tokens], k[tokens], cache, batch.slot_mapping[tokens], batch
+    if sharing.keys:
+        select_own_keys(*operands, sharing.keys, selection[tokens])
+        return
     select_keys(
-        *(q[tokens], weights[tokens], k[tokens], cache, batch.slot_mapping[tokens], batch),
-        topk=selection.shape[1],
+        *operands,
+        topk,
         out=selection[tokens],
+        split_among=sharing.tokens,
+        split_min_tokens=sharing.min_tokens,
     )

@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from shared_ops.models.sparse.layer import TokenMap
+from vllm_plugin.sparse_mla.sharing import Sharing
 
 
 @dataclass
@@ -27,6 +28,9 @@ class TokenMetadata(TokenMap):
     num_decode_tokens: int
     num_decodes: int
     num_prefills: int = 0
+    # Its merge of context-parallel ranks reads these two.
+    query_start_loc: torch.Tensor | None = None
+    decode: None = None
 
 
 class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
@@ -41,6 +45,7 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._sharing = Sharing.of(vllm_config)
         capacity = max(
             vllm_config.scheduler_config.max_num_batched_tokens,
             vllm_config.compilation_config.max_cudagraph_capture_size or 0,
@@ -70,18 +75,20 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
         # A request's last token sees all of its keys, and each earlier token one fewer.
         offsets = batch.seq_lens[:requests] - ends + 1
         torch.add(tokens, offsets.index_select(0, request_ids), out=key_counts)
+        self._sharing.count_own_keys(key_counts)
         if (unpadded := int(batch.query_start_loc_cpu[requests])) < count:
             request_ids[unpadded:] = -1
         return TokenMetadata(
             request_ids=request_ids,
             key_counts=key_counts,
-            max_keys=batch.max_seq_len,
+            max_keys=self._sharing.most_own_keys(batch.max_seq_len),
             block_table=batch.block_table_tensor,
             slot_mapping=batch.slot_mapping,
             seq_lens=batch.seq_lens,
             num_actual_tokens=count,
             num_decode_tokens=count,
             num_decodes=requests,
+            query_start_loc=batch.query_start_loc,
         )
 
     def update_draft_decode_metadata(self, metadata: TokenMetadata) -> None:
@@ -89,3 +96,4 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
         count = metadata.num_actual_tokens
         metadata.request_ids.copy_(self._tokens[:count])
         metadata.key_counts.copy_(metadata.seq_lens[:count])  # 0 for padding
+        self._sharing.count_own_keys(metadata.key_counts)

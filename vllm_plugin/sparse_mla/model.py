@@ -17,7 +17,12 @@ from vllm.sequence import IntermediateTensors
 from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.sparse.checkpoint import CheckedDraftLoad, CheckedLoad
 from shared_ops.models.sparse.layer import set_latent_norm_eps
-from vllm_plugin.compat.sparse_mla import CHECK_RELOADS, SKIP_BF16_ROUTER, USE_OUR_INDEXER
+from vllm_plugin.compat.sparse_mla import (
+    CHECK_ADAPTERS,
+    CHECK_RELOADS,
+    SKIP_BF16_ROUTER,
+    USE_OUR_INDEXER,
+)
 from vllm_plugin.sparse_mla.rope import replace_unfused_ropes
 
 _STREAMS = ["hidden_states", "residual"]
@@ -90,6 +95,8 @@ def _built_for_twinhull(model: nn.Module, config: VllmConfig) -> Iterator[None]:
     set_latent_norm_eps(model)
     replace_unfused_ropes(model)
     CHECK_RELOADS.apply()
+    if config.lora_config:
+        CHECK_ADAPTERS.apply()
 
 
 def how_it_loads(config: VllmConfig) -> dict[str, Any]:

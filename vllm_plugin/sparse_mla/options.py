@@ -4,8 +4,9 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from shared_ops.models.families import DEEPSEEK_V32, GLM_5, families, family_of
+from shared_ops.models.sparse.config import shares_topk
 from vllm_plugin import discovery, names
-from vllm_plugin.sparse_mla import speculation
+from vllm_plugin.sparse_mla import connectors, speculation
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -90,12 +91,40 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         if unsupported := _FAMILY_OPTIONS.get(family.model_type):
             own += resolve_name(unsupported)(config)
         return refused + [f"{option} with {family.name}" for option in own]
-    return refused + speculation.unsupported(config) + _untested(config)
+    checks = speculation.unsupported, connectors.unsupported, _unsupported_combinations
+    return refused + [option for check in checks for option in check(config)]
 
 
-def _untested(config: "VllmConfig") -> list[str]:
-    served = ("--speculative-config", "--data-parallel-size")
-    return [option for option in _serving_features(config) if option not in served]
+def _unsupported_combinations(config: "VllmConfig") -> list[str]:
+    parallel, lora = config.parallel_config, config.lora_config
+    shares_keys = parallel.decode_context_parallel_size > 1
+    requested = {
+        "--fully-sharded-loras": lora and lora.fully_sharded_loras,
+        "--enable-lora with --speculative-config": lora and config.speculative_config,
+        "--enable-lora with --decode-context-parallel-size": lora and shares_keys,
+        # The experts' layers then see a part of the batch, and adapters are mapped to the whole.
+        "--enable-lora with data, tensor and expert parallelism all at once": (
+            lora and parallel.use_sequence_parallel_moe
+        ),
+        # Connectors regroup the ranks' shares by rows, which an index page does not have.
+        "--decode-context-parallel-size with a KV connector": (
+            shares_keys and connectors.is_requested(config)
+        ),
+        # Each rank has its own part of the top-k, and vLLM sends a stage one copy for all ranks.
+        "--decode-context-parallel-size with a pipeline stage that begins at a layer without an "
+        "indexer (move the cut with VLLM_PP_LAYER_PARTITION)": (
+            shares_keys and _a_stage_receives_its_topk(config)
+        ),
+    }
+    return [option for option, is_requested in requested.items() if is_requested]
+
+
+def _a_stage_receives_its_topk(config: "VllmConfig") -> bool:
+    from vllm.distributed.utils import get_pp_indices
+
+    model, stages = config.model_config.hf_config, config.parallel_config.pipeline_parallel_size
+    layers = (get_pp_indices(model.num_hidden_layers, stage, stages) for stage in range(1, stages))
+    return any(shares_topk(model, first) for first, _ in layers)
 
 
 def _serving_features(config: "VllmConfig") -> list[str]:

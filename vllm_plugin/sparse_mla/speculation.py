@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 DRAFT_ARCHITECTURE = "DeepseekV32MTPModel"
 
+_METHODS = ("mtp", "ngram", "ngram_gpu")
 _DRAFTS_OWN = (
     "architectures",
     "model_type",
@@ -19,22 +20,21 @@ _DRAFTS_OWN = (
 def unsupported(config: "VllmConfig") -> list[str]:
     if (spec := config.speculative_config) is None:
         return []
-    from vllm.platforms import current_platform
-
-    if current_platform.is_cuda():  # it has been tested only under Triton's interpreter
-        return ["--speculative-config"]
-    target, is_mtp = config.model_config, spec.method == "mtp"
+    target, parallel, is_mtp = config.model_config, config.parallel_config, spec.method == "mtp"
     layers = getattr(target.hf_config, "num_nextn_predict_layers", 0)
     requested = {
-        f"method {spec.method} (use mtp)": not is_mtp,
+        f"method {spec.method} (use mtp or ngram)": spec.method not in _METHODS,
         "a model other than the checkpoint itself": (
             is_mtp and spec.model not in (target.model, target.model_weights)
         ),
         f"num_nextn_predict_layers={layers} (it needs 1)": is_mtp and layers != 1,
         "its own attention_backend": spec.attention_backend is not None,
         "its own kv_cache_dtype": spec.kv_cache_dtype is not None,
+        "its own draft_decode_context_parallel_size": spec.draft_decode_context_parallel_size
+        not in (None, parallel.decode_context_parallel_size),
         "enable_adaptive_verification": spec.enable_adaptive_verification,
-        "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
+        "use_local_argmax_reduction": spec.use_local_argmax_reduction,
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
     }
     return [f"--speculative-config with {what}" for what, found in requested.items() if found]
 

@@ -19,6 +19,12 @@ class Ranks(NamedTuple):
     all_gather: Callable[[torch.Tensor], torch.Tensor]  # each rank's in turn, along dimension 0
 
 
+def exchange_bytes(ranks: Ranks, tokens: int, topk: int) -> int:
+    """About the most memory that either step below takes, beside the indexer's scratch."""
+    selection = 4 * tokens * topk
+    return 5 * selection + 3 * min(MOST_GATHERED_BYTES, ranks.size * selection)
+
+
 def fill_in_turns(
     ranks: Ranks, fill: Callable[[slice, torch.Tensor], object], out: torch.Tensor
 ) -> None:

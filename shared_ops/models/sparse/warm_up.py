@@ -8,14 +8,24 @@ from typing import Any
 import torch
 
 from shared_ops import positions_to_slots, quantize_index_queries
-from shared_ops.models.sparse.layer import LatentAttention, TokenMap, select_keys
+from shared_ops.models.sparse.layer import LatentAttention, TokenMap, select_keys, select_own_keys
+from shared_ops.models.sparse.ranks import Ranks
 from shared_ops.runtime.dispatch import kernel_refusal
 
 _TOKENS = 2
 
 
-def warm_up_indexer(config: Any, dtype: torch.dtype, page: torch.Tensor, as_slots: bool) -> None:
-    """`page` is a scratch page of the index cache, [1, page size, row]."""
+def warm_up_indexer(
+    config: Any,
+    dtype: torch.dtype,
+    page: torch.Tensor,
+    as_slots: bool,
+    key_ranks: Ranks | None = None,
+) -> None:
+    """`page` is a scratch page of the index cache, [1, page size, row].
+
+    `key_ranks` are those of `select_own_keys`, if the engine calls that. None of them is contacted.
+    """
     if not _compiles(page.device):
         return
     tokens, slots = _batch(page.device)
@@ -23,6 +33,9 @@ def warm_up_indexer(config: Any, dtype: torch.dtype, page: torch.Tensor, as_slot
     k, weights = q[:, 0].clone(), q[..., 0].clone()
     operands = quantize_index_queries(q, weights)
     topk = select_keys(*operands, k, page, slots, tokens, config.index_topk, as_slots=as_slots)
+    if key_ranks:
+        alone = key_ranks._replace(all_gather=lambda rows: rows.repeat(key_ranks.size, 1))
+        select_own_keys(*operands, k, page, slots, tokens, alone, topk)
     if not as_slots:
         positions_to_slots(topk, tokens.block_table, tokens.request_ids, page.shape[1])
 
