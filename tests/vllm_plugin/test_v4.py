@@ -7,8 +7,11 @@ import torch
 
 from testbed import logprobs
 from testbed.cases import deepseek_v4_reference as reference
-from testbed.cases.deepseek_v4 import checkpoint
-from testbed.vllm_engine import ON_GPU, Engine
+from testbed.cases.deepseek_v4 import CONFIG, checkpoint
+from testbed.cases.deepseek_v4_weights import random_tensors
+from testbed.cases.sparse_mla import folder_of
+from testbed.vllm_engine import ON_GPU, Engine, EngineError
+from tests.vllm_plugin.test_sparse_mla_checkpoints import reload
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="see test_v4_gpu.py")]
 
@@ -92,6 +95,17 @@ def test_a_model_that_gets_one_part_wrong_is_far_outside_the_tolerance(longest, 
     error = float(logprobs.logprob_errors(longest, wrong).max())
     print(f"{part}: {error:.2f}")
     assert error > 0.05
+
+
+def test_a_reload_must_be_whole_and_leaves_the_model_as_it_was(engine):
+    """The last test of this engine, which a failed reload leaves without weights."""
+    engine.call(reload, checkpoint())
+    engine.reset_prefix_cache()
+    check(engine, [reference.prompts()[0][:130]], 1)
+    tensors = random_tensors(CONFIG)
+    del tensors["layers.2.attn.compressor.ape"]
+    with pytest.raises(EngineError, match=r"lacks layers\.2\.attn\.compressor\.ape"):
+        engine.call(reload, folder_of(CONFIG, tensors))
 
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])

@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 
 from shared_ops import dequantize_weight
 from testbed.cases.deepseek_v4 import CONFIG, checkpoint
-from testbed.cases.deepseek_v4_weights import random_tensors
+from testbed.cases.deepseek_v4_weights import quantized_config, random_tensors
+from testbed.cases.sparse_mla import folder_of
 from testbed.vllm_engine import engine_config
 from tests.support.plans import mocked_cuda
 
@@ -32,9 +33,9 @@ def built(config):
         return initialize_model(config)
 
 
-def check(experts):
-    model = built(engine_config(checkpoint(experts)))
-    tensors = load_file(checkpoint(experts) / "model.safetensors")
+def check(experts, folder):
+    model = built(engine_config(folder))
+    tensors = load_file(folder / "model.safetensors")
     with pytest.raises(ValueError, match=r"lacks layers\.0\.attn\.wq_a\.scale"):
         model.load_weights(named for named in tensors.items() if "wq_a.scale" not in named[0])
     assert model.load_weights(tensors.items()) == dict(model.named_parameters()).keys()
@@ -69,6 +70,12 @@ def check(experts):
     print(f"{experts} experts loaded")
 
 
+def as_sgl_project_converts_it():
+    config = quantized_config(CONFIG, "fp8") | {"model_type": "deepseek_ref"}
+    del config["expert_dtype"]
+    return folder_of(config, random_tensors(CONFIG, "fp8"))
+
+
 @contextmanager
 def claimed_a100():
     for library in ("_C_stable_libtorch", "_moe_C_stable_libtorch"):
@@ -92,5 +99,5 @@ def claimed_a100():
 
 if __name__ == "__main__":
     with claimed_a100():
-        check("fp4")
-        check("fp8")
+        check("fp4", checkpoint("fp4"))
+        check("fp8", as_sgl_project_converts_it())

@@ -1,5 +1,7 @@
 """Making the backend known to vLLM."""
 
+from pkgutil import resolve_name
+
 from vllm_plugin import names
 from vllm_plugin.compat import sparse_mla
 from vllm_plugin.sparse_mla import options
@@ -15,6 +17,7 @@ def register_backend_name() -> None:
 def register() -> str | None:
     """On a platform that it cannot serve too, so that the flag is refused with the reason."""
     register_backend_name()
+    resolve_name("vllm_plugin.v4.config:register")()
     sparse_mla.USE_OUR_MODEL.apply()
     sparse_mla.CONFIGURE.apply()
     refusal = options.platform_refusal()

@@ -95,7 +95,7 @@ class DeepseekV4(nn.Module, SupportsPP):
             layer, expert, matrix, part = found.groups()
             stack, suffix = "w2" if matrix == "w2" else "w13", scale if part == "scale" else part
             place = f"{layer}.routed_experts.{stack}_{suffix}"
-            target = parameters[place]  # its loader skips the experts of other ranks
+            target: Any = parameters[place]  # its loader skips the experts of other ranks
             target.weight_loader(target, tensor, place, shard_id=matrix, expert_id=int(expert))
             loaded.add(place)
         return loaded

@@ -60,8 +60,9 @@ class Compressor(nn.Module):
         rope: Rope,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The entry that each token closes, and its slot, which is -1 if it closes none."""
+        values, scores = projected.chunk(2, -1)
         entries = gated_pool(
-            *(*projected.chunk(2, -1), self.ape, pooled.state, reach.positions, request_ids),
+            *(values, scores, self.ape, pooled.state, reach.positions, request_ids),
             overlap=self.ratio == INDEXED_RATIO,
             norm_weight=self.norm.weight,
             norm_eps=self.norm.eps,

@@ -7,7 +7,7 @@ from torch import nn
 
 from shared_ops import mhc_head, mhc_post, mhc_pre
 from shared_ops.models.v4.caches import Reach
-from shared_ops.models.v4.parameters import norm, parameter
+from shared_ops.models.v4.parameters import Norm, norm, parameter
 
 
 def first_streams(embeddings: torch.Tensor, config: Any) -> torch.Tensor:
@@ -29,7 +29,7 @@ class SublayerMixing(_Mixing):
         super().__init__(config, (2 + config.hc_mult) * config.hc_mult, parts=3)
         self.iterations = config.hc_sinkhorn_iters
 
-    def forward(self, streams: torch.Tensor, then: nn.RMSNorm) -> tuple[torch.Tensor, ...]:
+    def forward(self, streams: torch.Tensor, then: Norm) -> tuple[torch.Tensor, ...]:
         """The sublayer's normed input, and the two weights that `mhc_post` takes."""
         return mhc_pre(
             *(streams, self.fn, self.scale, self.base),
@@ -46,7 +46,7 @@ class HeadMixing(_Mixing):
     def __init__(self, config: Any) -> None:
         super().__init__(config, config.hc_mult, parts=1)
 
-    def forward(self, streams: torch.Tensor, then: nn.RMSNorm) -> torch.Tensor:
+    def forward(self, streams: torch.Tensor, then: Norm) -> torch.Tensor:
         """The final hidden states, normed by the model's `norm`."""
         weights = self.fn, self.scale, self.base
         return mhc_head(streams, *weights, norm_weight=then.weight, norm_eps=then.eps, eps=self.eps)

@@ -45,8 +45,12 @@ def parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
 
 
-def norm(width: int, eps: float) -> nn.RMSNorm:
-    return nn.RMSNorm(width, eps).requires_grad_(False)
+class Norm(nn.RMSNorm):
+    eps: float
+
+
+def norm(width: int, eps: float) -> Norm:
+    return Norm(width, eps).requires_grad_(False)
 
 
 def split_over_ranks(share: nn.Parameter, rank: int) -> nn.Parameter:
