@@ -11,11 +11,13 @@ from importlib.util import find_spec
 from demo.progress import show, waiting
 from twinhull.tables import print_table
 
+_NAMES = "chat, sparse_mla, deepseek_v4, glm53, jet and vision"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m demo", description=__doc__)
     parser.add_argument("--engine", choices=("vllm", "sglang"), default="vllm")
-    parser.add_argument("scenes", nargs="*", help="chat, sparse_mla, jet or vision (default: all)")
+    parser.add_argument("scenes", nargs="*", help=f"any of {_NAMES} (default: all)")
     arguments = parser.parse_args()
     if find_spec(arguments.engine) is None:
         parser.error(f"{arguments.engine} is not installed here; `make demo` sets it up")

@@ -5,12 +5,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from demo.progress import show, waiting
-from testbed.cases import jet_nemotron, smollm, smolvlm, sparse_mla, sparse_mla_reference
-from testbed.logprobs import logprob_errors
+from testbed.cases import (
+    deepseek_v4,
+    deepseek_v4_reference,
+    glm53,
+    glm53_reference,
+    jet_nemotron,
+    smollm,
+    smolvlm,
+    sparse_mla,
+    sparse_mla_reference,
+)
+from testbed.logprobs import logprob_errors, reference_logprobs
 from testbed.server import Server
 
 ON_GPU = torch.cuda.is_available()  # where the engines serve in bf16, not float32
@@ -55,6 +66,18 @@ def _sparse_mla(server: Server) -> str:
     return gap(float(errors.max()), "transformers'")
 
 
+def _pooled(case: ModuleType, server: Server) -> str:
+    """`case` is the reference of a model that selects among pools of tokens."""
+    with waiting("prompt", "random tokens, more than the model attends to"):
+        answer = server.complete(case.prompts()[0], case.NEW_TOKENS, prompt_logprobs=True)
+    errors = logprob_errors(answer, reference_logprobs(case.model(), answer.sequence))
+    if ON_GPU:
+        case.assert_close([answer])
+        return gap(float(errors.mean()), "transformers', on average")
+    case.assert_matches(answer)
+    return gap(float(errors.max()), "transformers'")
+
+
 def _jet(server: Server) -> str:
     prompt = jet_nemotron.PROMPTS[-1]
     with waiting("prompt", f"{len(prompt)} random tokens"):
@@ -76,6 +99,18 @@ SCENES = {
         partial(sparse_mla.checkpoint, SPARSE_FAMILY),
         _sparse_mla,
         "sparse_mla_attention",
+    ),
+    "deepseek_v4": Scene(
+        "DeepSeek V4: a generated checkpoint, random weights",
+        deepseek_v4.checkpoint,
+        partial(_pooled, deepseek_v4_reference),
+        "gated_pool",
+    ),
+    "glm53": Scene(
+        "GLM-5.3-Flash: a generated checkpoint, random weights",
+        glm53.checkpoint,
+        partial(_pooled, glm53_reference),
+        "pools_to_tokens",
     ),
     "jet": Scene(
         "Jet-Nemotron: a tiny checkpoint, random weights",

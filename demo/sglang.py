@@ -13,9 +13,12 @@ from testbed.cases import qwen2_5_vl
 from testbed.server import Server
 from testbed.sglang_server import SglangServer
 
+_SPARSE = ["--attention-backend", "twinhull_sparse_mla"]
 _FLAGS: dict[str, list[str]] = {
     "chat": [],
-    "sparse_mla": ["--attention-backend", "twinhull_sparse_mla"],
+    "sparse_mla": _SPARSE,
+    "deepseek_v4": _SPARSE,
+    "glm53": _SPARSE,
     "jet": [],
     "vision": ["--mm-attention-backend", "twinhull"],
 }

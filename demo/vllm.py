@@ -8,9 +8,12 @@ from testbed import vllm_engine
 from testbed.cases import smolvlm
 from testbed.server import Server
 
+_SPARSE = ["--attention-backend", "TWINHULL_SPARSE_MLA"]
 _FLAGS: dict[str, list[str]] = {
     "chat": [],
-    "sparse_mla": ["--attention-backend", "TWINHULL_SPARSE_MLA"],
+    "sparse_mla": _SPARSE,
+    "deepseek_v4": _SPARSE,
+    "glm53": [*_SPARSE, "--language-model-only"],
     "jet": [],
     "vision": [
         *("--mm-processor-kwargs", json.dumps(smolvlm.PROCESSOR_OPTIONS)),

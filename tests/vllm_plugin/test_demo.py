@@ -1,4 +1,4 @@
-"""`python -m demo`. Its other scenes repeat what the Jet-Nemotron and encoder tests serve."""
+"""`python -m demo`. Its other scenes repeat what each model's own tests serve."""
 
 import re
 import subprocess
