@@ -35,7 +35,7 @@ envs: .venv-vllm/.ready .venv-sglang/.ready
 .venv-vllm/.ready: pyproject.toml requirements/dev.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	@echo "Installing vLLM into $(@D): several GB, once."
-	$(UV) pip install --quiet --python $(@D) vllm==0.35.0 -r requirements/dev.txt -e .
+	$(UV) pip install --quiet --python $(@D) vllm==0.35.0 tensorizer==2.12.1 -r requirements/dev.txt -e .
 	touch $@
 
 .venv-sglang/.ready: pyproject.toml requirements/dev.txt requirements/sglang.txt | $(UV)

@@ -9,21 +9,19 @@ then decodes as any request does.
 import json
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.stepping import LONGEST_ANSWER, SETTLING_STEPS, Batch
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_usage
 from testbed.cases.jet_nemotron import config_dict
 from testbed.logprobs import random_prompts
 from testbed.loopback import LOOPBACK
 
 CONTEXT, BATCH, STEPS = 65_536, 128, 200
-SETTLING_STEPS = 16
-LONGEST_ANSWER = 4096  # early requests keep decoding until the last has joined
 CACHE_BYTES = 30 * 2**30
 CONFIG = config_dict("2B")
 
@@ -54,34 +52,12 @@ def start_engine(folder: Path) -> Any:
 
 def decode(engine: Any, name: str, prompts: list[list[int]]) -> tuple[float, float]:
     """Seconds until every request has a token; and tokens a second once all are decoding."""
-    from vllm import SamplingParams
-    from vllm.sampling_params import RequestOutputKind
-
-    sampling = SamplingParams(
-        temperature=0,
-        max_tokens=LONGEST_ANSWER,
-        ignore_eos=True,
-        detokenize=False,
-        output_kind=RequestOutputKind.DELTA,
-    )
-    counts = {f"{name}-{i}": 0 for i in range(len(prompts))}
-
-    def run_until(least: int) -> tuple[float, int]:
-        while min(counts.values()) < least:
-            for output in engine.step():
-                if output.finished:
-                    raise AssertionError("a request ended before the batch was measured")
-                counts[output.request_id] += len(output.outputs[0].token_ids)
-        return time.perf_counter(), sum(counts.values())
-
-    submitted = time.perf_counter()
-    for request, prompt in zip(counts, prompts, strict=True):
-        engine.add_request(request, {"prompt_token_ids": prompt}, sampling)
-    started, _ = run_until(1)
-    begin, tokens_before = run_until(SETTLING_STEPS)
-    end, tokens = run_until(SETTLING_STEPS + STEPS)
-    engine.abort_request(list(counts))
-    return started - submitted, (tokens - tokens_before) / (end - begin)
+    batch = Batch(engine, name, prompts)
+    started, _ = batch.run_until(1)
+    begin, tokens_before = batch.run_until(SETTLING_STEPS)
+    end, tokens = batch.run_until(SETTLING_STEPS + STEPS)
+    batch.abort()
+    return started, (tokens - tokens_before) / (end - begin)
 
 
 def main(when_ready: Callable[[], None] = lambda: None) -> None:

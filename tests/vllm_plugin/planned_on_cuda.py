@@ -48,6 +48,7 @@ def check(card, layout, node, words):
     found = (parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.nnodes)
     assert found == (layout["tp"], layout["pp"], layout["nodes"])
     assert parallel.decode_context_parallel_size == layout["cp"]
+    assert not (layout["cp"] > 1 and parallel.dcp_q_replicate)
     assert (parallel.node_rank, args.headless) == (node, node > 0)
     assert config.model_config.max_model_len == layout["context"]
     assert (backend is not None and "TWINHULL" in backend.name) == ("2B" not in words[2])

@@ -62,5 +62,6 @@ class LatentFootprint(Footprint):
             raise ValueError("with context parallelism, each stage must begin with an indexer")
 
     def flags(self, split: Split) -> tuple[str, ...]:
-        """SGLang would otherwise give each rank the whole group's query projection."""
-        return ("--no-dcp-replicate-q-proj",) if self.engine == "sglang" and split.cp > 1 else ()
+        """An engine may otherwise give each rank the whole group's query projections."""
+        flag = "--no-dcp-q-replicate" if self.engine == "vllm" else "--no-dcp-replicate-q-proj"
+        return (flag,) if split.cp > 1 else ()
