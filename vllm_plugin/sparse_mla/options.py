@@ -33,7 +33,7 @@ def is_configured(model: "ModelConfig") -> bool:
 def configure(config: "VllmConfig") -> None:
     """Claims the model for our backend, or raises with everything that stands in the way."""
     if is_configured(config.model_config) and config.cache_config.num_gpu_blocks:
-        return  # `vllm serve` asks again once the caches exist, with its smallest page as block size
+        return  # `vllm serve` asks again once the caches exist, when the block size has changed
     if config.cache_config.cache_dtype in _FP8_ALIASES:
         config.cache_config.cache_dtype = "fp8_ds_mla"
     if refused := _unsupported_model(config) or _unsupported_options(config):
