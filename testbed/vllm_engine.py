@@ -66,6 +66,20 @@ def engine_config(model, **options):
     return EngineArgs(model=str(model), max_model_len=256, **options).create_engine_config()
 
 
+def tensorized(path):
+    """The options of an `Engine` that loads this file of vLLM's tensorizer."""
+    stored = {
+        "load_format": "tensorizer",
+        "model_loader_extra_config": {"tensorizer_uri": str(path)},
+    }
+    return stored | {"setup": None if ON_GPU else _number_the_cpu}
+
+
+def _number_the_cpu():
+    """That loader asks for the accelerator's index."""
+    torch.accelerator.current_device_index = lambda: 0
+
+
 class EngineError(RuntimeError):
     """The child's traceback, and the end of its log."""
 
@@ -251,7 +265,7 @@ def _answer(output):
 
 def _counter(llm, name):
     (metric,) = (metric for metric in llm.get_metrics() if metric.name == name)
-    return metric.value
+    return metric.values if hasattr(metric, "values") else metric.value
 
 
 def _reset_prefix_cache(llm):

@@ -13,7 +13,7 @@ from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_formulas import model_logprobs
 from testbed.cases.jet_stored import write_sharded_state, write_tensorized
 from testbed.logprobs import assert_matches
-from testbed.vllm_engine import ON_GPU, Engine, EngineError, engine_config
+from testbed.vllm_engine import ON_GPU, Engine, EngineError, engine_config, tensorized
 
 pytestmark = pytest.mark.slow
 on_cpu_only = pytest.mark.skipif(ON_GPU, reason="it needs two devices, or float32 tolerances")
@@ -250,17 +250,10 @@ def test_the_first_releases_sharded_state_loads(tmp_path):
         check(engine, jet.PROMPTS[3:5])
 
 
-def _number_the_cpu():
-    """vLLM's tensorizer loader asks for the accelerator's index."""
-    torch.accelerator.current_device_index = lambda: 0
-
-
 @on_cpu_only
 def test_the_first_releases_tensorized_model_loads(tmp_path):
     pytest.importorskip("tensorizer")
-    stored = {"tensorizer_uri": str(write_tensorized(tmp_path / "stored"))}
-    options = {"load_format": "tensorizer", "model_loader_extra_config": stored}
-    with Engine(jet.TINY, setup=_number_the_cpu, **options) as engine:
+    with Engine(jet.TINY, **tensorized(write_tensorized(tmp_path / "stored"))) as engine:
         check(engine, jet.PROMPTS[3:5])
 
 

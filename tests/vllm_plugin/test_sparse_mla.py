@@ -5,7 +5,7 @@ import torch
 
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases.sparse_mla import FAMILIES, checkpoint
-from testbed.vllm_engine import ON_GPU, Engine
+from testbed.vllm_engine import ON_GPU, Engine, tensorized
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="see test_sparse_mla_gpu.py")]
 
@@ -48,6 +48,20 @@ def test_a_prefix_hit_finds_both_caches(engine, family):
     prompts = reference.prompts(family)[:1]
     runs = [check(engine, family, prompts, prompt_logprobs=False)[0] for _ in range(2)]
     assert [answer.cached_tokens for answer in runs] == [0, 128]
+
+
+def _tensorize(llm, path):
+    from vllm.model_executor.model_loader import tensorizer
+
+    tensorizer.serialize_extra_artifacts = lambda *args, **kwargs: None  # it fetches from the hub
+    llm.collective_rpc("save_tensorized_model", args=({"tensorizer_uri": str(path)},))
+
+
+def test_a_tensorized_model_keeps_its_indexer(engine, family, tmp_path):
+    pytest.importorskip("tensorizer")
+    engine.call(_tensorize, tmp_path / "stored")
+    with Engine(checkpoint(family), **tensorized(tmp_path / "stored")) as restored:
+        check(restored, family, reference.prompts(family)[1:2])
 
 
 def test_two_ranks():

@@ -47,7 +47,9 @@ def test_mtp_on_two_ranks_that_share_the_cache():
     with Engine(mtp.checkpoint(family), speculative_config=MTP, **options) as engine:
         # The shorter prompt: the interpreter merges each token's heads one by one.
         mtp.assert_matches(family, generate(engine, mtp.prompts(family)[1:]))
-        mtp.assert_some_drafts_accepted(*drafts(engine))
+        first, second, third = engine.counter("vllm:spec_decode_num_accepted_tokens_per_pos")
+        print(f"accepted at each draft step: {first}, {second}, {third}")
+        assert 0 < second <= first < engine.counter("vllm:spec_decode_num_drafts")
         assert_ranks_shared_the_keys(engine)
 
 

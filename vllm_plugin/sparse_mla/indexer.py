@@ -74,8 +74,10 @@ class Indexer(nn.Module):
             prefix=f"{prefix}.wq_b",
         )
         init_indexer_wk_weights_proj(self, hidden_size, quant_config, prefix)
-        # An adapter wraps the two layers, and one product over their weights would skip it.
-        self.is_fused = vllm_config.lora_config is None
+        # An adapter wraps the two layers, and tensorizer replaces their parameters with no hook
+        # after it. The one product would miss either.
+        is_tensorized = vllm_config.load_config.load_format == "tensorizer"
+        self.is_fused = vllm_config.lora_config is None and not is_tensorized
         if not self.is_fused:
             del self.wk_weights_proj
         self.k_norm = LayerNorm(self.head_dim, eps=INNER_NORM_EPS, dtype=torch.float32)
