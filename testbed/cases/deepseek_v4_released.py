@@ -5,7 +5,6 @@ Only the depth, the number of experts and the vocabulary are cut. One layer of e
 
 import gc
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,14 +12,15 @@ from pathlib import Path
 import torch
 
 from testbed.cases import deepseek_v4_reference as reference
+from testbed.cases import sparse_mla_released
 from testbed.cases.deepseek_v4_weights import quantized_config, random_tensors
 from testbed.cases.sparse_mla import VOCAB_SIZE, folder_of
-from testbed.logprobs import random_prompts, reference_logprobs
+from testbed.logprobs import reference_logprobs
 
 DATA = Path(__file__).parents[1] / "data" / "deepseek_v4"
 RELEASES = ("DeepSeek-V4-Flash", "DeepSeek-V4-Pro", "DeepSeek-V4-Flash-FP8")
-PROMPTS = random_prompts((4300, 4100, 3900), VOCAB_SIZE)  # about twice the top-k's tokens
-NEW_TOKENS = 128
+
+ask = sparse_mla_released.ask  # 512 entries stand for 2,048 tokens, so the same prompts serve
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CUT = {
@@ -46,18 +46,6 @@ def checkpoint(experts="fp4"):
     tensors = random_tensors(config, experts, _ATTENTION_GAIN, _DEVICE)
     torch.cuda.empty_cache()
     return folder_of(quantized_config(config, experts), tensors)
-
-
-def ask(server):
-    """Answers to `PROMPTS`, sent together. No request may have waited for a compilation."""
-    compiled = server.kernels()
-    with ThreadPoolExecutor(len(PROMPTS)) as clients:
-        answers = list(clients.map(lambda p: server.complete(p, NEW_TOKENS, True), PROMPTS))
-    for length in (1, 3, 16, 129, 300):
-        server.complete(PROMPTS[0][-length:], 2)
-    assert compiled, "no kernel of ours was compiled at start-up"
-    assert server.kernels() == compiled
-    return answers
 
 
 def assert_close(answers, **rounding):
