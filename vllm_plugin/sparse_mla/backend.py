@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl, MultipleOf
 
 from shared_ops import positions_to_slots
+from shared_ops.models.sparse.chunks import MOST_SCRATCH_BYTES
 from shared_ops.models.sparse.layer import LatentAttention
 from shared_ops.models.sparse.warm_up import warm_up_attention
 from vllm_plugin import names
@@ -43,6 +44,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
         self.kv_lora_rank = kv_lora_rank
+        self._max_keys = get_current_vllm_config().model_config.max_model_len
         # Scales are powers of two, as in vLLM's own rows, which a connector may bring or expect.
         kv_format = "fp8_ds_mla_pow2" if kv_cache_dtype == "fp8_ds_mla" else "plain"
         self.attention = LatentAttention(kv_lora_rank, kv_format, bool(envs.VLLM_BATCH_INVARIANT))
@@ -66,7 +68,12 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         """Shows vLLM's memory profiler a full batch's queries (twice) and outputs, in 16 bits."""
         width = self.head_size + 2 * self.kv_lora_rank
         shape = len(self.topk_indices_buffer), self._heads_attended, width
-        self.topk_indices_buffer.new_empty(shape, dtype=torch.bfloat16)
+        held = [self.topk_indices_buffer.new_empty(shape, dtype=torch.bfloat16)]
+        if self.attention.decodes_chunks:  # one request's rows, and the selection among them
+            size = min(MOST_SCRATCH_BYTES, 2 * self.head_size * self._max_keys)
+            held.append(
+                held[0].new_empty(size + self.topk_indices_buffer.nbytes, dtype=torch.uint8)
+            )
 
     def do_kv_cache_update(
         self,
@@ -99,7 +106,8 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         )
         if self.dcp_world_size > 1:  # vLLM merges the ranks' results
             return self.attention.attend_share(q, kv_c_and_k_pe_cache, slots, self.scale)
-        return self.attention.attend(q, kv_c_and_k_pe_cache, slots, attn_metadata, self.scale), None
+        operands = q, kv_c_and_k_pe_cache, slots, attn_metadata
+        return self.attention.attend(*operands, self.scale, attn_metadata.chunks), None
 
 
 class SparseMLABackend(AttentionBackend):

@@ -1,8 +1,9 @@
 """A step's batch as the operators want it: for each token, its request and how many keys it sees.
 
-Nothing here tells prefill from decode, so any batch can replay in a CUDA graph.
+Only `chunks`, which a CUDA graph ignores, tells prefill from decode, so any batch can replay.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
+from shared_ops.models.sparse.chunks import Chunk, long_chunks
 from shared_ops.models.sparse.layer import TokenMap
 from vllm_plugin.sparse_mla.sharing import Sharing
 
@@ -28,6 +30,7 @@ class TokenMetadata(TokenMap):
     num_decode_tokens: int
     num_decodes: int
     num_prefills: int = 0
+    chunks: Sequence[Chunk] = ()
     # Its merge of context-parallel ranks reads these two.
     query_start_loc: torch.Tensor | None = None
     decode: None = None
@@ -78,6 +81,8 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
         self._sharing.count_own_keys(key_counts)
         if (unpadded := int(batch.query_start_loc_cpu[requests])) < count:
             request_ids[unpadded:] = -1
+        token_counts = batch.query_start_loc_cpu[: requests + 1].diff().tolist()
+        paging = batch.block_table_tensor, self.kv_cache_spec.block_size
         return TokenMetadata(
             request_ids=request_ids,
             key_counts=key_counts,
@@ -88,6 +93,7 @@ class TokenMetadataBuilder(AttentionMetadataBuilder[TokenMetadata]):
             num_actual_tokens=count,
             num_decode_tokens=count,
             num_decodes=requests,
+            chunks=long_chunks(token_counts, *paging, batch.max_seq_len),
             query_start_loc=batch.query_start_loc,
         )
 

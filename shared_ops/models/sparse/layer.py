@@ -1,5 +1,6 @@
 """The steps of a sparse attention layer that both engines run, in their order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from shared_ops import (
     write_index_cache,
     write_mla_cache,
 )
+from shared_ops.models.sparse.chunks import Chunk, attend_in_parts, worth_decoding
 from shared_ops.models.sparse.config import INNER_NORM_EPS
 from shared_ops.models.sparse.ranks import Ranks, fill_in_turns, keep_the_groups_best
 from shared_ops.runtime.arithmetic import round_up
@@ -141,6 +143,11 @@ class LatentAttention:
     kv_format: str
     batch_invariant: bool = False
 
+    @property
+    def decodes_chunks(self) -> bool:
+        """Decoded rows take another kernel, so a token's bits would depend on its chunk."""
+        return self.kv_format != "plain" and not self.batch_invariant
+
     def write(
         self, latent: torch.Tensor, rope: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
     ) -> None:
@@ -153,7 +160,11 @@ class LatentAttention:
         selected_slots: torch.Tensor,
         tokens: TokenMap,
         scale: float,
+        chunks: Sequence[Chunk] = (),
     ) -> torch.Tensor:
+        if self.decodes_chunks and (chunks := worth_decoding(chunks, q, selected_slots.shape[1])):
+            operands = q, cache, selected_slots, tokens.key_counts
+            return attend_in_parts(*operands, scale, self.latent_width, self.kv_format, chunks)
         # A token with fewer keys than top-k has them all, at the front of its row.
         return self._attend(q, cache, selected_slots, tokens.key_counts, scale)[0]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shared_ops import positions_to_slots, quantize_index_queries
+from shared_ops.models.sparse.chunks import Chunk, attend_in_parts
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap, select_keys, select_own_keys
 from shared_ops.models.sparse.ranks import Ranks
 from shared_ops.runtime.dispatch import kernel_refusal
@@ -53,6 +54,9 @@ def warm_up_attention(
     attention.write(latent, rope, page, slots)
     selected = page.new_zeros((_TOKENS, config.index_topk), dtype=torch.int32)
     attention.attend(q, page, selected, tokens, 1.0)
+    if attention.decodes_chunks:
+        operands, chunks = (q, page, selected, tokens.key_counts), [Chunk(slice(0, _TOKENS), slots)]
+        attend_in_parts(*operands, 1.0, attention.latent_width, attention.kv_format, chunks)
 
 
 def _compiles(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ import torch
 from shared_ops import positions_to_slots, read_mla_cache, sparse_mla_attention, write_mla_cache
 from shared_ops.models.sparse import chunks
 from shared_ops.models.sparse.chunks import Chunk, attend_in_parts, long_chunks, worth_decoding
+from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 from tests.shared_ops.sparse_mla.problems import BF16, exact
 from tests.support.tensors import capture_graph, no_host_sync
 
@@ -70,11 +71,16 @@ def test_a_mixed_batch_matches_float64(device, monkeypatch, backend, kv_format):
     assert calls == [(1, kv_format), (3, "plain"), (2, "plain"), (1, kv_format)]
 
 
-@pytest.mark.usefixtures("short_chunks")
-def test_a_slot_outside_the_chunks_request_shows_as_nan(device):
-    call = batch(device, [0, 3, 0, 0], "fp8_ds_mla")
-    call["selected"][1, 0] = 9 * PAGE
-    assert attend_in_parts(**call).isnan().flatten(1).all(1).tolist() == [False, True, False]
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_layer_decodes_a_long_chunk_unless_it_is_batch_invariant(device, batch_invariant):
+    """Decoded rows show by the NaN that a slot of another request gives."""
+    call = batch(device, [1, 1024, 0, 0], "fp8_ds_mla")
+    call["selected"][7, 0] = 9 * PAGE
+    out = LatentAttention(512, "fp8_ds_mla", batch_invariant).attend(
+        *(call["q"], call["cache"], call["selected"]),
+        *(TokenMap(None, None, call["lengths"], KEYS), SCALE, call["chunks"]),
+    )
+    assert out.isnan().flatten(1).any(1).nonzero().tolist() == ([] if batch_invariant else [[7]])
 
 
 @pytest.mark.parametrize(
