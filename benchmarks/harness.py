@@ -15,6 +15,7 @@ Call = Callable[[], Any]
 SUITES = {
     "sparse_prefill": "Sparse MLA prefill",
     "sparse_decode": "Sparse MLA decode",
+    "sparse_fp8": "Sparse MLA over fp8 caches",
     "indexer": "Indexer: scores and top-k",
     "jet_kernels": "Jet-Nemotron",
     "encoder": "Encoder attention",

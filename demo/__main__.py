@@ -22,6 +22,7 @@ def main() -> None:
     if find_spec(arguments.engine) is None:
         parser.error(f"{arguments.engine} is not installed here; `make demo` sets it up")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice on faster kernels
     # Servers have their own session, so only unwinding stops them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

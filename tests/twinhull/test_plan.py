@@ -267,6 +267,7 @@ def test_bad_arguments_are_one_line(twinhull, words, message):
 def test_the_manuals_recipes_are_what_it_prints(twinhull, hub_cache, page):
     """Below each `twinhull plan` line in a code block come lines of its output, in their order."""
     save(hub_snapshot(hub_cache, "deepseek-ai/DeepSeek-V3.2"), fields(V32))
+    save(hub_snapshot(hub_cache, "deepseek-ai/DeepSeek-V4-Flash"), fields(V4))
     text = (Path(__file__).parents[2] / page).read_text("utf-8")
     recipes = re.findall(
         r"^(?:[$#] )?twinhull (plan deepseek.*)\n((?:[^`\n].*\n)+)", text, re.MULTILINE
