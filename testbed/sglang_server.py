@@ -12,6 +12,7 @@ _MODELS_IN_USE = {
     "deepseek_nextn",
     "deepseek_v2",
     "glm4_moe",
+    "glm5_next",
     "llama",
     "qwen2_5_vl",
     "jet_nemotron",

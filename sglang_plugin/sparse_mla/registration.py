@@ -23,6 +23,7 @@ _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
 GLUE = {
     "deepseek_v32": "sglang_plugin.sparse_mla.family",
     "deepseek_v4": "sglang_plugin.v4.glue",
+    "glm5_next": "sglang_plugin.glm53.glue",
     "glm_moe_dsa": "sglang_plugin.sparse_mla.family",
 }
 
@@ -138,11 +139,15 @@ def _settle_config(server_args: Any, config: Any) -> Family:
             f"this {config.architectures[0]} is not one"
         )
     overrides = json.loads(options.current(server_args).json_model_override_args)
-    before = deepcopy(vars(config))
-    if faults := family.settle(config, overrides):
+    if settle := getattr(_glue(family.model_type), "settle_config", None):
+        faults = settle(server_args, overrides)  # for a config that SGLang reads its own way
+    else:
+        before = deepcopy(vars(config))
+        faults = family.settle(config, overrides)
+        overrides |= {
+            field: value for field, value in vars(config).items() if before.get(field) != value
+        }
+    if faults:
         raise ValueError(f"twinhull: {_FLAG} does not support a model with {'; '.join(faults)}")
-    overrides |= {
-        field: value for field, value in vars(config).items() if before.get(field) != value
-    }
     options.decide(server_args, json_model_override_args=json.dumps(overrides))
     return family

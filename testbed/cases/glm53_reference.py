@@ -15,8 +15,8 @@ from testbed.cases import sparse_mla_reference as sparse
 from testbed.cases.glm53 import PICTURE, checkpoint
 
 NEW_TOKENS = 8
-# Past a page; past top-k; passing it while decoding; and within the first pool.
-PROMPT_LENGTHS = (300, 70, 31, 2, 1)
+# Past a page; passing it while decoding; passing top-k while decoding; within the first pool.
+PROMPT_LENGTHS = (300, 252, 31, 2, 1)
 OPERATORS = {
     *("gated_pool", "pools_to_tokens", "write_index_cache", "indexer_topk"),
     *("write_mla_cache", "sparse_mla_attention", "mhc_pre", "mhc_post"),
@@ -63,7 +63,12 @@ PARTS = {
 
 @cache
 def prompts():
-    return [sparse.settled_prompt(model(), length, NEW_TOKENS) for length in PROMPT_LENGTHS]
+    """Each but the first begins as the first does."""
+    longest = sparse.settled_prompt(model(), PROMPT_LENGTHS[0], NEW_TOKENS)
+    others = (
+        sparse.settled_prompt(model(), n, NEW_TOKENS, longest[:n]) for n in PROMPT_LENGTHS[1:]
+    )
+    return [longest, *others]
 
 
 @cache

@@ -155,10 +155,14 @@ def jobs(family):
     return continued + [(prompts(family)[0][:length], 1) for length in (1, 33, 64, 65, 129)]
 
 
-def settled_prompt(reference_model, length, new_tokens=NEW_TOKENS):
-    """Redraws tokens until the prompt and its greedy continuation select with a margin."""
+def settled_prompt(reference_model, length, new_tokens=NEW_TOKENS, beginning=()):
+    """Redraws tokens until the prompt and its greedy continuation select with a margin.
+
+    A `beginning` that is settled already saves most of the search.
+    """
     generator = torch.Generator().manual_seed(length)
     tokens = torch.randint(VOCAB_SIZE, (length,), generator=generator).tolist()
+    tokens[: len(beginning)] = beginning
     while len(tokens) < length + new_tokens:
         reference_model.unsettled = unsettled = []
         following = logprobs.reference_logprobs(reference_model, tokens)[-1].argmax()

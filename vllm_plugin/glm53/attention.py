@@ -25,7 +25,9 @@ class RopelessImpl(SparseMLAImpl):
         return FP8_NOPE.row_bytes(self.kv_lora_rank, torch.uint8)
 
     def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
-        warm_up_attention(model.hf_text_config, model.dtype, page, self.attention, self.num_heads)
+        # Other caches lie between this one's pages, and spaced pages have kernels of their own.
+        pages = page.new_zeros((4, *page.shape[1:]))[::2]
+        warm_up_attention(model.hf_text_config, model.dtype, pages, self.attention, self.num_heads)
 
     def forward_mqa(self, q: Any, *args: Any, **kwargs: Any) -> Any:
         """Joining the queries to their empty rope part would copy them."""

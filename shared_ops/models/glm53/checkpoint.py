@@ -1,6 +1,7 @@
 """What stands between a GLM-5.3-Flash checkpoint and either engine's own loader."""
 
 import re
+from copy import copy
 from typing import Any
 
 from torch import nn
@@ -27,8 +28,9 @@ class CheckedGlm53Load(CheckedLoad):
         self, model: nn.Module, config: Any, layers: range, *, has_tower: bool, **options: Any
     ) -> None:
         self._tower_shapes = tower_shapes(config.vision_config) if has_tower else {}
-        config.text_config.quantization_config = getattr(config, "quantization_config", None)
-        super().__init__(model, config.text_config, layers, **options)
+        text = copy(config.text_config)
+        text.quantization_config = getattr(config, "quantization_config", None)
+        super().__init__(model, text, layers, **options)
         self._parameters = {
             path.removeprefix("language_model."): suffixes
             for path, suffixes in self._parameters.items()

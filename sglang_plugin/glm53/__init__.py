@@ -1,0 +1,1 @@
+"""GLM-5.3-Flash under `--attention-backend twinhull_sparse_mla`."""

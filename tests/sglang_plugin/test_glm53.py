@@ -1,0 +1,90 @@
+"""GLM-5.3-Flash through real SGLang, against transformers."""
+
+import pytest
+import torch
+
+from testbed.cases import glm53_reference as reference
+from testbed.cases.glm53 import checkpoint
+from testbed.pictures import as_png
+from testbed.sglang_server import SglangServer
+
+pytestmark = pytest.mark.slow
+
+PAGE = 256
+BACKEND = ("--attention-backend", "twinhull_sparse_mla")
+FLAGS = ("--chunked-prefill-size", PAGE, "--skip-server-warmup")
+FLOAT32 = ("--dtype", "float32")
+
+
+def backends_of(server):
+    used = {pair for pair in server.usage() if pair[0] in reference.OPERATORS}
+    assert {operator for operator, _ in used} == reference.OPERATORS
+    return {backend for _, backend in used}
+
+
+def answers(server):
+    """The batch, whose longest prompt takes two chunks; then that prompt from the cache."""
+    prompts = reference.prompts()
+    batch = server.generate(prompts, reference.NEW_TOKENS, prompt_logprobs=True)
+    (repeated,) = server.generate(prompts[:1], reference.NEW_TOKENS)
+    assert repeated.cached_tokens == PAGE
+    return [*batch, repeated]
+
+
+def check(server):
+    for answer in answers(server):
+        reference.assert_matches(answer)
+    assert backends_of(server) == {"reference"}
+
+
+def check_the_picture(server):
+    inputs = reference.picture_inputs()["input_ids"][0].tolist()
+    prompt = list(dict.fromkeys(inputs))  # one placeholder, which the server repeats
+    (answer,) = server.generate([prompt], 6, image_data=[[as_png(reference.picture())]])
+    answer.prompt = inputs
+    reference.assert_matches_with_picture(answer)
+
+
+@pytest.fixture(scope="module")
+def server():
+    """No flag names the backend, and the cache holds four pages."""
+    pools = ("--max-total-tokens", 4 * PAGE, "--chunked-prefill-size", 2 * PAGE)
+    with SglangServer(checkpoint(), *FLAGS, *FLOAT32, *pools) as started:
+        yield started
+
+
+def test_one_rank_cold_and_from_a_state_kept_inside_a_chunk(server):
+    check(server)
+
+
+def test_a_state_kept_while_decoding_serves_a_later_request(server):
+    server.flush_cache()
+    (first,) = server.generate(reference.prompts()[1:2], reference.NEW_TOKENS)
+    (later,) = server.generate([first.sequence[:-2]], 2)
+    assert later.cached_tokens == PAGE
+    reference.assert_matches(later)
+
+
+def test_retracted_requests_resume(server):
+    server.flush_cache()
+    needs_another_page = reference.prompts()[1]
+    for answer in server.generate([needs_another_page] * 3, reference.NEW_TOKENS):
+        reference.assert_matches(answer)
+    assert server.retracted_requests()
+
+
+def test_a_picture(server):
+    check_the_picture(server)
+
+
+@pytest.mark.parametrize("ranks", ["--tp", "--pp-size"])
+def test_two_ranks(ranks):
+    with SglangServer(checkpoint(), *BACKEND, *FLAGS, *FLOAT32, ranks, 2) as server:
+        check(server)
+        check_the_picture(server)
+
+
+def test_bfloat16_with_fp8_weights_and_the_fp8_cache():
+    flags = (*FLAGS, "--kv-cache-dtype", "fp8_e4m3")
+    with SglangServer(checkpoint(block_fp8=True), *flags) as server:
+        reference.assert_close(answers(server)[:2], torch.bfloat16, fp8_cache=True)
