@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 from shared_ops import PoolState, positions_to_slots
 from shared_ops.models.glm53.layer import POOL, PoolMap, map_pools, select_tokens, selection_width
 from shared_ops.models.glm53.warm_up import warm_up_selection, warm_up_streams
+from shared_ops.models.sparse.chunks import Chunk, long_chunks
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 from shared_ops.models.sparse.warm_up import warm_up_attention
 
@@ -44,6 +45,9 @@ class PooledBackend(AttentionBackend):
     def init_forward_metadata(self, forward_batch: Any) -> None:
         if not forward_batch.forward_mode.is_idle():
             self._map_tokens(forward_batch, int(forward_batch.seq_lens_cpu.max()))
+        if forward_batch.forward_mode.is_extend() and (counts := forward_batch.extend_seq_lens_cpu):
+            mapped, page_size = self.forward_metadata, self.token_to_kv_pool.page_size
+            self._chunks = long_chunks(counts, mapped.block_table, page_size, mapped.max_keys)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self._map_tokens(forward_batch, self.context_length)
@@ -69,6 +73,7 @@ class PooledBackend(AttentionBackend):
         self.forward_metadata = TokenMap(pages, requests, key_counts.int(), longest)
         self.pools = map_pools(self.forward_metadata, batch.out_cache_loc.long())
         self._ring_table = rows.int()[:, None]
+        self._chunks: list[Chunk] = []
 
     def _rows(self, layer_id: int) -> torch.Tensor:
         """[slots, 1, width]"""
@@ -111,6 +116,7 @@ class PooledBackend(AttentionBackend):
         cache, tokens = self._rows(layer.layer_id), self.forward_metadata
         if save_kv_cache:
             self.attention.write(k[:, 0], k[:, 0, :0], cache, forward_batch.out_cache_loc)
-        return self.attention.attend(q, cache, topk_indices, tokens, layer.scaling).flatten(1)
+        out = self.attention.attend(q, cache, topk_indices, tokens, layer.scaling, self._chunks)
+        return out.flatten(1)
 
     forward_decode = forward_extend

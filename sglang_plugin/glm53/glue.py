@@ -32,8 +32,8 @@ _ALLOWED_OPTIONS: Allowed = {
 
 
 def reason_stock_cannot_run() -> str | None:
-    if (arch := gpu_of(torch.device("cuda")).arch) // 10 not in (9, 10):
-        return f"SGLang's own kernels for {_NAME} need sm90 or sm100, and this GPU is sm{arch}"
+    if (arch := gpu_of(torch.device("cuda")).arch) < 90:
+        return f"SGLang's own kernels for {_NAME} need sm90 or newer, and this GPU is sm{arch}"
     if not find_spec("deep_gemm"):
         return f"SGLang's own indexer for {_NAME} needs DeepGEMM, which is not installed"
     return None

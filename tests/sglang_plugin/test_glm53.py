@@ -5,6 +5,8 @@ import torch
 
 from testbed.cases import glm53_reference as reference
 from testbed.cases.glm53 import checkpoint
+from testbed.cases.sparse_mla import VOCAB_SIZE
+from testbed.logprobs import random_prompts
 from testbed.pictures import as_png
 from testbed.sglang_server import SglangServer
 
@@ -85,6 +87,9 @@ def test_two_ranks(ranks):
 
 
 def test_bfloat16_with_fp8_weights_and_the_fp8_cache():
-    flags = (*FLAGS, "--kv-cache-dtype", "fp8_e4m3")
+    """The longer prompt is one chunk that is long enough to have its rows decoded first."""
+    flags = (*FLAGS, "--kv-cache-dtype", "fp8_e4m3", "--chunked-prefill-size", 2048)
     with SglangServer(checkpoint(block_fp8=True), *flags) as server:
-        reference.assert_close(answers(server)[:2], torch.bfloat16, fp8_cache=True)
+        served = server.generate(random_prompts((1030, 70), VOCAB_SIZE), 4, prompt_logprobs=True)
+        assert ("read_mla_cache", "reference") in server.usage()
+    reference.assert_close(served, torch.bfloat16, fp8_cache=True)

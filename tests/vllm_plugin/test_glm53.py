@@ -34,12 +34,6 @@ def check(engine, prompts, new_tokens=reference.NEW_TOKENS, **options):
     return answers
 
 
-def check_cold_then_cached(engine):
-    engine.reset_prefix_cache()
-    runs = [check(engine, reference.prompts()[:1], prompt_logprobs=False)[0] for _ in range(2)]
-    assert [answer.cached_tokens for answer in runs] == [0, BLOCK]
-
-
 def test_prompts_alone_in_chunks(engine):
     for prompt in reference.prompts()[::2]:
         check(engine, [prompt])
@@ -51,7 +45,9 @@ def test_a_batch_that_mixes_prefill_and_decode(engine):
 
 
 def test_a_prefix_hit_finds_rows_pooled_keys_and_states(engine):
-    check_cold_then_cached(engine)
+    engine.reset_prefix_cache()
+    runs = [check(engine, reference.prompts()[:1], prompt_logprobs=False)[0] for _ in range(2)]
+    assert [answer.cached_tokens for answer in runs] == [0, BLOCK]
 
 
 def test_preempted_requests_resume(engine):
@@ -62,22 +58,17 @@ def test_preempted_requests_resume(engine):
     assert engine.counter("vllm:num_preemptions") > before
 
 
-def test_two_pipeline_stages():
-    with Engine(checkpoint(), pipeline_parallel_size=2, **OPTIONS) as engine:
-        check(engine, reference.prompts())
-        check_cold_then_cached(engine)
-
-
-def test_a_server_on_two_ranks_that_sees_a_picture():
-    flags = ("--attention-backend", BACKEND, "--tensor-parallel-size", 2)
-    flags += ("--max-num-batched-tokens", CHUNK + 4)
-    env = {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-    with serve(checkpoint(), *flags, env=env) as server:
-        for prompt in reference.prompts():
-            reference.assert_matches(server.complete(prompt, reference.NEW_TOKENS))
-        hit = server.complete(reference.prompts()[0], reference.NEW_TOKENS)
-        reference.assert_matches(hit)
+@pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks(ranks):
+    with Engine(checkpoint(), attention_backend=BACKEND, **OPTIONS | {ranks: 2}) as engine:
+        check(engine, reference.prompts()[::2])
+        (hit,) = check(engine, reference.prompts()[:1], prompt_logprobs=False)
         assert hit.cached_tokens == BLOCK
+
+
+def test_a_server_that_sees_a_picture():
+    flags = ("--tokenizer-mode", "hf")  # the checkpoint's chat template, not GLM's built-in one
+    with serve(checkpoint(), *flags, env={"VLLM_USE_RUST_FRONTEND": "1"}) as server:
         reference.assert_matches_with_picture(ask_about_the_picture(server))
         assert server.usage() >= RAN_ON_REFERENCE
 

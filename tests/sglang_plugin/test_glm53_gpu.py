@@ -1,0 +1,46 @@
+"""GLM-5.3-Flash at its released widths on SGLang's stock CUDA platform, in decode graphs."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from testbed.cases import glm53_released as released
+from testbed.cases.sparse_mla_released import ask
+from testbed.sglang_server import SglangServer
+from tests.sglang_plugin.test_glm53 import BACKEND, backends_of
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.gpu,
+    pytest.mark.parametrize("cache_dtype", ["auto", "fp8_e4m3"]),
+]
+
+FLAGS = ("--chunked-prefill-size", 2048, "--context-length", 8192, "--decode-log-interval", 1)
+
+
+def served(*flags, env=None):
+    """The answers, and the backends that ran."""
+    folder = released.checkpoint()
+    with SglangServer(folder, *FLAGS, *flags, gpu=True, stock=True, env=env) as server:
+        answers = ask(server)
+        assert server.replayed_graphs()
+        return answers, backends_of(server)
+
+
+def test_on_the_fastest_kernels(cache_dtype):
+    answers, backends = served(*BACKEND, "--kv-cache-dtype", cache_dtype)
+    capability = torch.cuda.get_device_capability()
+    released.assert_close(answers, cache_dtype != "auto", fp8_inputs=capability >= (8, 9))
+    assert backends == ({"triton", "hopper"} if capability == (9, 0) else {"triton"})
+
+
+def test_on_an_a100s_path_with_no_backend_flag(cache_dtype, tmp_path):
+    env = {}
+    if torch.cuda.get_device_capability() >= (8, 9):
+        if not find_spec("as_older_gpu"):
+            pytest.skip("needs an older GPU's code path")
+        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path)}
+    answers, backends = served("--kv-cache-dtype", cache_dtype, env=env)
+    released.assert_close(answers, cache_dtype != "auto", fp8_inputs=False)
+    assert backends == {"triton"}
