@@ -22,6 +22,7 @@ _AXES = AXES | dict.fromkeys((*_BY_HEAD, *_CONVOLUTIONS, "A_log", "dt_bias"), 0)
 _MLPS = ("gate_proj", "up_proj", "down_proj")
 _SPARSE_MATRICES = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
 _SGLANG_STATE_SHARE = 0.2  # of all cache memory
+_SGLANG_STATES = 4  # that it reserves for each running request, three of them for its radix cache
 
 
 class Glm53Footprint(Footprint):
@@ -76,10 +77,8 @@ class Glm53Footprint(Footprint):
         token = self.token_bytes(layers, split, cache)
         if self.engine == "sglang":  # two pools, and the first to fill limits the requests
             shares = request.kv_bytes / (1 - _SGLANG_STATE_SHARE)
-            return Allocation(
-                round(self.page * token),
-                round(max(shares, request.state_bytes / _SGLANG_STATE_SHARE)),
-            )
+            states_share = _SGLANG_STATES * request.state_bytes / _SGLANG_STATE_SHARE
+            return Allocation(round(self.page * token), round(max(shares, states_share)))
         # One pool, whose pages hold so many rows that a layer's state fits in one.
         sized_as = PLAIN if cache.format is PLAIN else FP8_DS_MLA
         row = sized_as.row_bytes(self.config.kv_lora_rank, cache.dtype)
