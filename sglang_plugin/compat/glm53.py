@@ -6,6 +6,7 @@ Applied only where our backend serves that model.
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -23,6 +24,18 @@ def keep_states_for_the_radix_cache(supports: Callable[[], bool]) -> bool:
     Remove when SGLang asks the backend, and not the platform.
     """
     return True
+
+
+@around("managers.schedule_batch:ScheduleBatch.prepare_for_decode", "self")
+def pin_nothing_on_a_cpu(prepare: Callable[[Any], Any], batch: Any) -> Any:
+    """It pins the mask of the states to keep, which needs a GPU's driver.
+
+    Remove when it asks whether the platform pins memory.
+    """
+    if str(batch.device) != "cpu":
+        return prepare(batch)
+    with patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+        return prepare(batch)
 
 
 @around("configs.mamba_utils:mamba2_state_dtype", "config")
@@ -132,6 +145,7 @@ def replace_pooled_indexer(indexer: type) -> None:
 
 LAUNCHER_HOOKS = (keep_states_for_the_radix_cache,)
 WORKER_HOOKS = (
+    pin_nothing_on_a_cpu,
     keep_windows_in_the_models_dtype,
     read_streams_without_tilelang,
     write_streams_without_tilelang,

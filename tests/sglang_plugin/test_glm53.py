@@ -25,10 +25,11 @@ def backends_of(server):
 
 
 def answers(server):
-    """The batch, whose longest prompt takes two chunks; then that prompt from the cache."""
+    """The batch; then its longest prompt from the cache."""
     prompts = reference.prompts()
     batch = server.generate(prompts, reference.NEW_TOKENS, prompt_logprobs=True)
-    (repeated,) = server.generate(prompts[:1], reference.NEW_TOKENS)
+    for _ in range(2):  # the batch may have pushed it out
+        (repeated,) = server.generate(prompts[:1], reference.NEW_TOKENS)
     assert repeated.cached_tokens == PAGE
     return [*batch, repeated]
 
