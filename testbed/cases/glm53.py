@@ -124,6 +124,8 @@ def folder_of(config, tensors):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(list(_MARKS.values()))
     tokenizer.save(str(folder / "tokenizer.json"))
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"pad_token": "w1"}))
     (folder / "processor_config.json").write_text(json.dumps(_PROCESSOR))
     (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)
     return folder

@@ -50,8 +50,8 @@ def check_the_picture(server):
 
 @pytest.fixture(scope="module")
 def server():
-    """No flag names the backend, and the cache holds four pages."""
-    pools = ("--max-total-tokens", 4 * PAGE, "--chunked-prefill-size", 2 * PAGE)
+    """No flag names the backend, and the cache holds five pages."""
+    pools = ("--max-total-tokens", 5 * PAGE, "--chunked-prefill-size", 2 * PAGE)
     with SglangServer(checkpoint(), *FLAGS, *FLOAT32, *pools) as started:
         yield started
 
@@ -71,7 +71,7 @@ def test_a_state_kept_while_decoding_serves_a_later_request(server):
 def test_retracted_requests_resume(server):
     server.flush_cache()
     needs_another_page = reference.prompts()[1]
-    for answer in server.generate([needs_another_page] * 3, reference.NEW_TOKENS):
+    for answer in server.generate([needs_another_page] * 4, reference.NEW_TOKENS):
         reference.assert_matches(answer)
     assert server.retracted_requests()
 
