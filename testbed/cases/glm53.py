@@ -61,6 +61,7 @@ _VISION_CONFIG = {
     "intermediate_size": 128,
     "projection_intermediate_size": 128,
     "swiglu_limit": 10.0,
+    "rms_norm_eps": 0.1,  # likewise
 }
 _PATCHES = {
     "image_mean": [0.5] * 3,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.models.glm5next.common.model import Glm5NextForConditionalGeneration
 from vllm.sequence import IntermediateTensors
@@ -33,6 +34,9 @@ class Glm53ForConditionalGeneration(Glm5NextForConditionalGeneration):
             for patch in patches:
                 stack.enter_context(patch.applied())
             super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for module in self.visual.modules():
+            if isinstance(module, RMSNorm):  # vLLM builds most with an eps of its own
+                module.variance_epsilon = self.config.vision_config.rms_norm_eps
         text = self.language_model.model
         self.checked_load = CheckedGlm53Load(
             *(self, self.config, range(text.start_layer, text.end_layer)),
