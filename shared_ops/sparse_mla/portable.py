@@ -133,6 +133,7 @@ def _plan(problem: Problem) -> Plan:
         sparse_mla_portable,
         problem,
         tiling,
+        HAS_EXTRA=problem.two_caches,
         BLOCK_H=tiling.heads,
         BLOCK_N=tiling.rows,
         TILE_WIDTH=tuning.portable_tile_width(problem.kv_format.scale_group),

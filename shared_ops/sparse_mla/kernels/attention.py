@@ -103,7 +103,7 @@ def _store_outputs(results, token, head, sums, factor, SCALED: tl.constexpr, D_V
 @triton.jit(do_not_specialize=["split_size"])
 def sparse_mla_portable(
     queries, cache, results, sm_scale, split_size, extra,
-    HAS_ROPE: tl.constexpr, SCALED: tl.constexpr, D_V: tl.constexpr,
+    HAS_EXTRA: tl.constexpr, HAS_ROPE: tl.constexpr, SCALED: tl.constexpr, D_V: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
     TILES: tl.constexpr = LATENT // TILE_WIDTH
@@ -124,7 +124,7 @@ def sparse_mla_portable(
     total = tl.zeros([BLOCK_H], tl.float32)
 
     sums, top, total, has_rows = _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N)
-    if extra is not None:
+    if HAS_EXTRA:  # Triton 3.6 cannot compare this tuple with None
         more = extra_columns(cache, extra, token, split_size)
         sums, top, total, has_more = _attend(extra, more, q, sm_scale, sums, top, total, BLOCK_N)
         has_rows |= has_more

@@ -75,10 +75,10 @@ def test_portable_kernels_fit(arch):
     assert_fit(compile_launches(launch_every_portable_tiling, arch), arch)
 
 
-@pytest.mark.parametrize("arch", [80, 86, 120])
-def test_two_caches_fit_and_compile_once(arch):
+@pytest.mark.parametrize(("arch", "release"), [(80, "3.6"), (86, "3.8"), (120, "3.9")])
+def test_two_caches_fit_and_compile_once(arch, release):
     """Of the GPUs that share a tiling or a way to decode e4m3, those with the least memory."""
-    launches = compile_launches(launch_rows_of_512, arch)
+    launches = compile_launches(launch_rows_of_512, arch, triton_path=path_of_triton(release))
     assert_fit(launches, arch)
     assert len({x.binary for x in launches if x.kernel == "sparse_mla_portable"}) == 1
 
