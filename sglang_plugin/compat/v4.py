@@ -8,31 +8,34 @@ import torch
 
 from sglang_plugin import options
 from sglang_plugin.compat.hooks import around
+from sglang_plugin.compat.jet import replace_config
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from shared_ops.models.families import DEEPSEEK_V4
 from shared_ops.runtime.log import warn_once
 
-_KERNEL_CHOICES = ("attention_backend", "moe_runner_backend")
+
+def read_converted_configs() -> None:
+    """sgl-project's fp8 conversions have a model type that neither SGLang nor transformers knows.
+
+    Remove when SGLang reads them.
+    """
+    from sglang_plugin.v4.config import ConvertedConfig
+
+    replace_config(ConvertedConfig)
 
 
-@around(
-    "arg_groups.overrides:collect_model_override_declarations",
-    *("architecture", "server_args", "hf_config"),
-)
+@around("arg_groups.model_override_base:_invoke_provider", "fn", "server_args", "hf_config")
 def keep_our_kernels(
-    collect: Callable[..., list], architecture: str, server_args: Any, hf_config: Any
-) -> list:
+    invoke: Callable[..., dict], provider: Callable[..., dict], server_args: Any, hf_config: Any
+) -> dict:
     """SGLang sets its `dsv4` backend even over the user's, and FlashInfer's MXFP4 experts.
 
     Remove when it does so only where no backend has been chosen.
     """
-    declarations = collect(architecture, server_args, hf_config)
     is_ours = options.current(server_args).attention_backend == SPARSE_MLA_BACKEND
-    if is_ours and architecture in DEEPSEEK_V4.architectures:
-        for _, fields in declarations:
-            for field in _KERNEL_CHOICES:
-                fields.pop(field, None)
-    return declarations
+    if is_ours and provider.__module__.endswith(".model_overrides.deepseek_v4"):
+        return {}
+    return invoke(provider, server_args, hf_config)
 
 
 @around("arg_groups.overrides:_deepseek_v4_kv_cache_dtype", "view")

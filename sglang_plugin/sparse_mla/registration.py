@@ -11,6 +11,7 @@ from sglang_plugin import options
 from sglang_plugin.compat import startup
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS
+from sglang_plugin.compat.v4 import read_converted_configs
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
 from sglang_plugin.sparse_mla.allowed import Allowed, allowed_options
@@ -49,6 +50,7 @@ def declare() -> None:
     from sglang.srt.arg_groups.choices import add_attention_backend_choices
 
     add_attention_backend_choices([SPARSE_MLA_BACKEND])
+    read_converted_configs()
 
 
 def request(server_args: Any) -> str | None:

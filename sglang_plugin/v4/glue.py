@@ -25,6 +25,7 @@ _NAME = DEEPSEEK_V4.name
 _ALLOWED_OPTIONS: Allowed = {
     **experts.ALLOWED_OPTIONS,
     # SGLang's own kernels, and other forms of its pool.
+    "page_size": (DSV4_PAGE_SIZE,),
     "dsv4_attn_backend": ("auto",),
     "dsv4_prefill_backend": ("auto",),
     "enable_deepseek_v4_fp4_indexer": (False,),
@@ -49,6 +50,7 @@ _ALLOWED_OPTIONS: Allowed = {
     "enable_attn_tp_input_scattered": (False,),
     "enable_torch_compile": (False,),
     "enable_mis": (False,),
+    "enable_mixed_chunk": (False,),
     "training_free_loop": (None,),
     "is_embedding": (False,),
     "cpu_offload_gb": (0,),
@@ -84,20 +86,23 @@ def configure(server_args: Any) -> Allowed:
         faults.append(f"--tp-size {args.tp_size} (it must divide o_groups, which is {groups})")
     if faults:
         raise ValueError(f"twinhull: {_NAME} does not support {', '.join(faults)}")
-    _size_window_pool(server_args)
+    _size_the_pool(server_args)
     apply_hooks(LAUNCHER_HOOKS)
     return _ALLOWED_OPTIONS
 
 
-def _size_window_pool(server_args: Any) -> None:
+def _size_the_pool(server_args: Any) -> None:
     """SGLang gives the windows a tenth of the tokens, which in a small pool holds no prefill."""
     args = options.current(server_args)
-    if args.swa_full_tokens_ratio is not None or not (tokens := args.max_total_tokens):
+    options.decide(server_args, page_size=args.page_size or DSV4_PAGE_SIZE)
+    if args.swa_full_tokens_ratio is not None:
         return
-    chunk = args.chunked_prefill_size if (args.chunked_prefill_size or 0) > 0 else tokens
-    needed = 2 * chunk + 4 * DSV4_PAGE_SIZE  # two chunks in flight, and the pages around them
-    if needed > DSV4_DEFAULT_SWA_FULL_TOKENS_RATIO * tokens:
-        options.decide(server_args, swa_full_tokens_ratio=min(needed / tokens, 1.0))
+    share = DSV4_DEFAULT_SWA_FULL_TOKENS_RATIO
+    if tokens := args.max_total_tokens:
+        chunk = args.chunked_prefill_size if (args.chunked_prefill_size or 0) > 0 else tokens
+        needed = 2 * chunk + 4 * DSV4_PAGE_SIZE  # two chunks in flight, and the pages around them
+        share = max(share, min(needed / tokens, 1.0))
+    options.decide(server_args, swa_full_tokens_ratio=share)
 
 
 def _restore_fields(server_args: Any, config: Any) -> None:

@@ -133,6 +133,8 @@ class Stage(nn.Module):
 
 
 class DeepseekV4ForCausalLM(CheckedLoading, Stage):
+    checked_load: CheckedLoad  # type: ignore[assignment]
+
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         experts = None
         if quant_config is not None:

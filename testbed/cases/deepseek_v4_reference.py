@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RMSNorm
 
 from testbed import logprobs
 from testbed.cases.deepseek_v4 import checkpoint
@@ -40,6 +41,9 @@ def load(folder, dtype=torch.float32, **changes):
         output_loading_info=True,
     )
     assert not any(report.values()), report
+    for module in loaded.modules():
+        if isinstance(module, DeepseekV4RMSNorm):
+            module.to(dtype)  # transformers 5.19 keeps them in float32, and fails on their output
     return loaded
 
 

@@ -12,6 +12,11 @@ FOLDER_VARIABLE = "ALLOCATIONS_FOLDER"
 
 
 def a_token(pool):
+    """Of the caches that grow with a request."""
+    if hasattr(pool, "c4_kv_pool"):  # DeepSeek V4's, where each has one page for 256 tokens
+        rows = pool.c4_kv_pool.kv_buffer + pool.c128_kv_pool.kv_buffer
+        buffers = rows + pool.c4_indexer_kv_pool.index_k_with_scale_buffer
+        return sum(buffer[0].nbytes for buffer in buffers) / pool.page_size
     return pool.get_kv_size_bytes() / (pool.size + pool.page_size)
 
 

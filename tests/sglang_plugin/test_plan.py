@@ -27,9 +27,12 @@ class MeasuredServer(Server):
         super().__init__([sys.executable, "-m", "tests.sglang_plugin.measuring", *arguments], env)
 
 
-def test_a_printed_command_serves_with_what_was_planned(tmp_path):
-    """GLM's rows, index keys and absorbed matrices are where SGLang could differ from vLLM."""
-    layout = plans.tiny_layout("glm_moe_dsa", "sglang", 2, 1, "fp8_ds_mla")
+@pytest.mark.parametrize(
+    ("family", "kv_format"), [("glm_moe_dsa", "fp8_ds_mla"), ("deepseek_v4", "plain")]
+)
+def test_a_printed_command_serves_with_what_was_planned(tmp_path, family, kv_format):
+    """Rows, index keys and absorbed matrices are where SGLang could differ from vLLM."""
+    layout = plans.tiny_layout(family, "sglang", 2, 1, kv_format)
     _, _, *arguments = plans.shell_words(*layout["commands"])
     with MeasuredServer(arguments, tmp_path) as server:
         assert len(server.complete(range(2, 60), 2).tokens) == 2

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from testbed.cases import deepseek_v4_reference as reference
 from testbed.cases.deepseek_v4 import checkpoint
@@ -88,6 +89,6 @@ def test_the_released_formats_on_two_ranks_match_transformers(experts, ranks):
 
 
 def test_fp8_cache_is_as_close_as_its_rounding_allows():
-    with SglangServer(checkpoint(), *FLAGS, "--kv-cache-dtype", "fp8_e4m3") as server:
-        reference.assert_close(answers(server), fp8_cache=True)
+    with SglangServer(checkpoint(), *FLAGS, *FLOAT32, "--kv-cache-dtype", "fp8_e4m3") as server:
+        reference.assert_close(answers(server), torch.float32, fp8_cache=True)
         assert backends_of(server) == {"reference"}

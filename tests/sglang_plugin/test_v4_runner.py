@@ -27,11 +27,14 @@ def assert_as_transformers(logprobs, folder):
     torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
 
 
-def test_fields_that_sglangs_config_class_changes_keep_their_meaning():
-    config = CONFIG | {"rope_theta": 500}
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_ref"])
+def test_fields_that_sglangs_config_class_changes_keep_their_meaning(model_type):
+    config = CONFIG | {"rope_theta": 500, "model_type": model_type}
     del config["routed_scaling_factor"]
-    folder = folder_of(config, random_tensors(config))
-    assert_as_transformers(with_runner(folder, next_logprobs, [PROMPT], flags=FLOAT32), folder)
+    logprobs = with_runner(
+        folder_of(config, random_tensors(config)), next_logprobs, [PROMPT], flags=FLOAT32
+    )
+    assert_as_transformers(logprobs, checkpoint(rope_theta=500))
 
 
 def update_then_reload(runner, broken):
@@ -113,6 +116,7 @@ def test_the_platform_chooses_our_backend_and_a_window_pool_that_holds_a_prefill
         ("--dsv4-attn-backend", "trtllm"),
         ("--quantization", "fp8"),
         ("--tp-size", 4),
+        ("--page-size", 64),
     ],
     ids=lambda flags: flags[0],
 )

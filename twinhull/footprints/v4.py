@@ -22,8 +22,9 @@ _ROPE_BYTES = 2 * 64 * _FLOAT32_BYTES  # a position, in both tables
 
 _VLLM_WINDOW_PAGE, _VLLM_STATE_PAGES = 64, {INDEXED_RATIO: 4, DENSE_RATIO: 8}
 _VLLM_ALIGNMENT = 512
-_VLLM_TOKENS_IN_FLIGHT = 8192  # a step's, by default, on its largest cards
+_VLLM_STEP_TOKENS = 8192  # by default, on its largest cards
 _SGLANG_WINDOW_SHARE, _SGLANG_REQUESTS = 0.1, 256
+_SGLANG_FP8_ALIGNMENT = 576
 
 
 class _Pool(NamedTuple):
@@ -76,11 +77,13 @@ class V4Footprint(Footprint):
         )
 
     def allocation(self, layers: range, context: int, split: Split, cache: Cache) -> Allocation:
-        allocate = self._vllm_blocks if self.engine == "vllm" else self._sglang_pools
-        fixed, request = allocate(layers, context, cache)
+        if self.engine == "vllm":
+            fixed, request = self._vllm_blocks(layers, context, split, cache)
+        else:
+            fixed, request = self._sglang_pools(layers, context, cache)
         return Allocation(fixed + context * _ROPE_BYTES, request)
 
-    def _vllm_blocks(self, layers: range, context: int, cache: Cache) -> Allocation:
+    def _vllm_blocks(self, layers: range, context: int, split: Split, cache: Cache) -> Allocation:
         """All caches draw on one pool of blocks. A prefill holds a state for each of its tokens."""
         full, sliding = 0, Counter[tuple[int, int]]()  # by a page's tokens and the window's
         window = _VLLM_WINDOW_PAGE, self.config.sliding_window
@@ -91,22 +94,27 @@ class V4Footprint(Footprint):
             sliding[page, pool_span(ratio)] += _aligned(page * state_bytes)
         block = max(full, sliding[window] // len(layers))
         kept = in_flight = 0
+        tokens = min(context, (split.pp + 1) * _VLLM_STEP_TOKENS)  # it schedules one step ahead
         for (page, span), size in sliding.items():
             kept += cdiv(size, block) * (cdiv(span, page) + 1)
-            in_flight += cdiv(size, block) * cdiv(min(context, _VLLM_TOKENS_IN_FLIGHT), page)
+            in_flight += cdiv(size, block) * cdiv(tokens, page)
         entries = context // self.page if full else 0
         return Allocation((1 + in_flight) * block, (entries + kept) * block)
 
     def _sglang_pools(self, layers: range, context: int, cache: Cache) -> Allocation:
         """The windows get a share of all tokens, and each request a ring for ratio 128."""
-        windows, rings = float(self._row(cache) * len(layers)), 0
-        for ratio, _, state_bytes in self._pools(layers, cache):
+        row = self._row(cache)
+        alignment = _SGLANG_FP8_ALIGNMENT if cache.format is FP8_DSV4 else 1
+        windows, entries, rings = len(layers) * round_up(self.page * row, alignment), 0, 0
+        for ratio, entry_bytes, state_bytes in self._pools(layers, cache):
+            size = self.page // ratio * entry_bytes
+            entries += round_up(size, alignment) if entry_bytes == row else size
             if ratio == INDEXED_RATIO:
-                windows += pool_span(ratio) * state_bytes / self.page
+                windows += pool_span(ratio) * state_bytes
             else:
                 rings += (_SGLANG_REQUESTS + 3) * pool_span(ratio) * state_bytes
-        token = self.token_bytes(layers, Split(), cache) + _SGLANG_WINDOW_SHARE * windows
-        return Allocation(rings + round(self.page * token), round(context * token))
+        page = round(entries + _SGLANG_WINDOW_SHARE * windows)
+        return Allocation(rings + page, context // self.page * page)
 
     def _row(self, cache: Cache) -> int:
         return cache.format.row_bytes(self.config.head_dim, cache.dtype)
