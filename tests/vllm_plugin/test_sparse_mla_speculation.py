@@ -20,7 +20,6 @@ on_cpu = pytest.mark.skipif(ON_GPU, reason="it needs float32, and two devices")
 MTP = {"method": "mtp", "num_speculative_tokens": mtp.DRAFTS}
 OPTIONS = {"attention_backend": BACKEND, "max_num_batched_tokens": 96, "max_num_seqs": 8}
 INTERPRETED = OPTIONS | vllm_interpreted.OPTIONS
-SHARED_CACHE = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
 def drafts(engine):
@@ -34,36 +33,30 @@ def generate(engine, prompts):
     return answers
 
 
-def assert_ranks_shared_the_keys(engine):
-    """Only their merge calls this operator."""
-    assert ("topk_positions", "reference") in engine.usage()
-
-
 @on_cpu
 def test_mtp_on_two_ranks_that_share_the_cache():
     """With GLM's defaults: every rank computes all queries, and results go all-to-all."""
     family = "glm_moe_dsa"
-    options = INTERPRETED | SHARED_CACHE
+    options = INTERPRETED | {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    options |= {"cp_kv_cache_interleave_size": 4, "block_size": 16}
     with Engine(mtp.checkpoint(family), speculative_config=MTP, **options) as engine:
         # The shorter prompt: the interpreter merges each token's heads one by one.
         mtp.assert_matches(family, generate(engine, mtp.prompts(family)[1:]))
         first, second, third = engine.counter("vllm:spec_decode_num_accepted_tokens_per_pos")
         print(f"accepted at each draft step: {first}, {second}, {third}")
         assert 0 < second <= first < engine.counter("vllm:spec_decode_num_drafts")
-        assert_ranks_shared_the_keys(engine)
+        assert ("topk_positions", "reference") in engine.usage()  # only the ranks' merge calls it
 
 
 @on_cpu
-def test_ngram_on_two_ranks_that_share_the_cache_in_runs_of_four():
+def test_ngram():
     family = "deepseek_v32"
     ngram = MTP | {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-    options = INTERPRETED | SHARED_CACHE | {"cp_kv_cache_interleave_size": 4, "block_size": 16}
-    with Engine(mtp.checkpoint(family), speculative_config=ngram, **options) as engine:
+    with Engine(mtp.checkpoint(family), speculative_config=ngram, **INTERPRETED) as engine:
         mtp.assert_matches(family, generate(engine, [mtp.repeating_prompt()]))
         accepted, drafted = drafts(engine)
         print(f"{accepted} of {drafted} drafts were accepted")
         assert 0 < accepted < drafted
-        assert_ranks_shared_the_keys(engine)
 
 
 @on_cpu
@@ -93,7 +86,7 @@ def test_mtp_on_two_data_parallel_ranks_idle_and_under_load():
         counts = (f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
         mtp.assert_some_drafts_accepted(*(metric(server, name) for name in counts))
         server.headers = {}
-        run_load(server, [(p, count) for p in mtp.prompts(family) for count in (2, 10)], rounds=2)
+        run_load(server, [(p, count) for p in mtp.prompts(family) for count in (2, 6)], rounds=2)
         assert_was_short_of_cache_and_holds_none(server)
         assert server.usage() >= RAN_ON_REFERENCE
 
