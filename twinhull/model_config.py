@@ -121,7 +121,7 @@ def _build(fields: dict[str, Any]) -> Any:
     return _instance(config_class, fields)
 
 
-def _build_tower(file: ConfigFile, family: str) -> Any:
+def _build_tower(file: ConfigFile, family: Any) -> Any:
     parts = CONFIG_MAPPING[family].sub_configs if family in CONFIG_MAPPING else {}
     if "vision_config" not in parts:
         return None

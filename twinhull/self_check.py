@@ -56,6 +56,21 @@ def _sparse_mla(kv_format: str, make: _Inputs) -> torch.Tensor:
     return ops.sparse_mla_attention(q, kv, slots, 576**-0.5, kv_format=kv_format)[0]
 
 
+def _two_caches(make: _Inputs) -> torch.Tensor:
+    caches = [make.zeros(_KEYS // size, size, 584, dtype=torch.uint8) for size in (_PAGE, 2)]
+    slots, rows = make.ints(range(_KEYS)), make.zeros(_KEYS, 512)
+    for kv in caches:
+        ops.write_mla_cache(make.normal(_KEYS, 512), None, kv, slots, kv_format="fp8_dsv4")
+    ops.read_mla_cache(caches[1], slots, rows, kv_format="fp8_dsv4")
+    picks = make.ints([range(start, start + 3 * _TOPK, 3) for start in (-90, 0, 100)])
+    return ops.sparse_mla_attention(
+        *(rows[:48].view(3, 16, 512), caches[0], picks, 512**-0.5),
+        extra_kv=caches[1],
+        extra_indices=picks,
+        kv_format="fp8_dsv4",
+    )[0]
+
+
 def _indexer(make: _Inputs) -> torch.Tensor:
     """The scores of the picked keys, which a swapped near-tie hardly changes."""
     cache = make.zeros(_KEYS // _PAGE, _PAGE, 132, dtype=torch.uint8)
@@ -69,9 +84,9 @@ def _indexer(make: _Inputs) -> torch.Tensor:
 def _index_inputs(make: _Inputs) -> torch.Tensor:
     """The keys. The queries take the same steps, but their rounding would hide a small fault."""
     q, k, weights = make.normal(3, 64, 128), make.normal(3, 128), make.normal(3, 64)
-    tables = tuple(make.normal(2, 9, 32)), tuple(make.normal(2, 128))
-    steps = {"norm_eps": 1e-6, "interleaved": False, "hadamard": True}
-    return ops.prepare_index_inputs(q, k, weights, make.ints([8, 0, 3]), *tables, **steps)[2]
+    rope, norm = tuple(make.normal(2, 9, 32)), (make.normal(128), make.normal(128))
+    inputs = q, k, weights, make.ints([8, 0, 3]), rope, norm
+    return ops.prepare_index_inputs(*inputs, norm_eps=1e-6, interleaved=False, hadamard=True)[2]
 
 
 def _encoder_attention(make: _Inputs) -> torch.Tensor:
@@ -151,6 +166,7 @@ _Check = Callable[[_Inputs], torch.Tensor]
 _CHECKS: dict[str, _Check] = {
     "sparse MLA": partial(_sparse_mla, "plain"),
     "sparse MLA, fp8 cache": partial(_sparse_mla, "fp8_ds_mla"),
+    "sparse MLA, V4's two caches": _two_caches,
     "indexer": _indexer,
     "indexer's norm and rope": _index_inputs,
     "encoder attention": _encoder_attention,

@@ -84,7 +84,7 @@ def prepare_index_inputs(
     k: torch.Tensor,
     weights: torch.Tensor,
     positions: torch.Tensor,
-    rope: tuple[torch.Tensor, torch.Tensor],
+    rope: tuple[torch.Tensor, ...],
     norm: tuple[torch.Tensor, torch.Tensor],
     *,
     norm_eps: float,

@@ -164,8 +164,10 @@ def triton_bf16_mla_sparse_interface(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A drop-in for vLLM's function of this name, on the fastest backend.
 
-    The arguments are those of `sparse_mla_attention`. `block_dpe`, the rope's width, only shapes
-    vLLM's tiles and changes no result. As in vLLM, `attn_sink` may be padded past the head count.
+    Args:
+        q, kv, indices, sm_scale, d_v: as for `sparse_mla_attention`.
+        block_dpe: the rope's width, which only shapes vLLM's tiles and changes no result.
+        attn_sink: as for `sparse_mla_attention`, but it may be padded past the head count.
     """
     check_tensor("q", q, ("tokens", "heads", "d"), FLOAT_DTYPES)
     check_int("block_dpe", block_dpe, 0)

@@ -17,6 +17,7 @@ from shared_ops import (
     pools_to_tokens,
     positions_to_slots,
     quantize_index_queries,
+    read_mla_cache,
     write_index_cache,
     write_mla_cache,
 )
@@ -31,7 +32,7 @@ from tests.shared_ops.jet.test_mlp import assert_exact_to_rounding, operands
 from tests.shared_ops.layer_calls import CALLS
 from tests.shared_ops.mhc import problems as mhc
 from tests.shared_ops.pooling.problems import GLM, V4_RATIO_4, V4_RATIO_128, Requests
-from tests.shared_ops.sparse_mla.problems import check, problem
+from tests.shared_ops.sparse_mla.problems import check, problem, with_extra
 from tests.support.attention import offsets
 
 GPU = torch.device("cuda", 0)
@@ -47,6 +48,16 @@ def sparse_mla(kv_format, backend):
     write_mla_cache(rows[:, :512], rows[:, 512:], call["kv"], slots, kv_format=kv_format)
     table = torch.tensor([[3, 1, 0, 2]], dtype=torch.int32, device=GPU)
     positions_to_slots(call["indices"], table, torch.zeros_like(table[0, :2]), 16)
+
+
+def sparse_mla_two_caches(backend):
+    for kv_format, heads in product(("fp8_dsv4", "fp8_nope", "plain"), (5, 70)):
+        call = problem(GPU, 2, heads, 130, width=512, kv_format=kv_format)
+        for batch_invariant in (False, True):
+            check(with_extra(call, 300, pages=64, page_size=2, gap=16), backend, batch_invariant)
+        rows, slots = call["q"][:, 0], torch.tensor([127, -1], device=GPU)
+        write_mla_cache(rows, None, call["kv"], slots, kv_format=kv_format)
+        read_mla_cache(call["kv"], slots, rows, kv_format=kv_format)
 
 
 def indexer(backend):
@@ -100,6 +111,7 @@ def layer_steps(backend):
 WORKLOADS = {
     "sparse_mla": partial(sparse_mla, "plain"),
     "sparse_mla_fp8": partial(sparse_mla, "fp8_ds_mla"),
+    "sparse_mla_two_caches": sparse_mla_two_caches,
     "indexer": indexer,
     "encoder": encoder,
     "jet": jet,

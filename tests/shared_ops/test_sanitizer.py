@@ -18,12 +18,13 @@ FOREIGN_KERNELS = ("at6native", "gemm", "gemv")  # PyTorch's and cuBLAS's, in th
 OPERATORS = {
     "sparse_mla": "sparse_mla_attention",
     "sparse_mla_fp8": "sparse_mla_attention",
+    "sparse_mla_two_caches": "sparse_mla_attention",
     "indexer": "indexer_topk",
     "encoder": "encoder_attention",
     "jet": "jet_core",
     "layer_steps": "gated_pool",
 }
-PORTABLE_ONLY = {"layer_steps"}
+PORTABLE_ONLY = {"sparse_mla_two_caches", "layer_steps"}
 
 pytestmark = [
     pytest.mark.gpu,

@@ -9,7 +9,7 @@ from shared_ops import apply_rope
 
 
 class LatentRope(nn.Module):
-    def __init__(self, tables: nn.Module) -> None:
+    def __init__(self, tables: DeepseekScalingRotaryEmbedding) -> None:
         super().__init__()
         self.tables = tables
 
