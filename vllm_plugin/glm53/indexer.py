@@ -19,9 +19,8 @@ from shared_ops import PoolState
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.glm53.layer import POOL, add_pooling_weights, select_tokens
 from shared_ops.models.sparse.config import INNER_NORM_EPS
+from shared_ops.models.sparse.layer import selection_scratch_bytes
 from vllm_plugin.glm53.caches import OpenPoolCache, PooledKeyCache
-
-_MOST_SCRATCH_BYTES = 512 * 2**20  # what `indexer_topk` promises
 
 
 class PooledIndexer(nn.Module):
@@ -93,7 +92,7 @@ class PooledIndexer(nn.Module):
         """Reads the step's metadata, so it stays outside piecewise graphs."""
         pools, _, cache, _ = get_attention_context(self.k_cache.prefix)
         if pools is None:  # show vLLM's memory profiler a full batch's scores and fp8 queries
-            scores = min(_MOST_SCRATCH_BYTES, 4 * len(q) * self.most_pools)
+            scores = selection_scratch_bytes(len(q), self.most_pools)
             q.new_empty(scores + q.numel(), dtype=torch.uint8)
             return
         requests, _, rings, _ = get_attention_context(self.tail_cache.prefix)

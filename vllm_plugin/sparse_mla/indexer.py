@@ -17,15 +17,18 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.sparse.config import INNER_NORM_EPS
-from shared_ops.models.sparse.layer import index_operands, select_keys, select_own_keys
+from shared_ops.models.sparse.layer import (
+    index_operands,
+    select_keys,
+    select_own_keys,
+    selection_scratch_bytes,
+)
 from shared_ops.models.sparse.ranks import exchange_bytes
 from shared_ops.models.sparse.warm_up import warm_up_indexer
 from shared_ops.runtime.torch_ops import opaque_op
 from vllm_plugin import names
 from vllm_plugin.sparse_mla.backend import IndexKeyBackend
 from vllm_plugin.sparse_mla.sharing import Sharing
-
-_MOST_SCRATCH_BYTES = 512 * 2**20  # what `indexer_topk` promises
 
 
 class IndexKeyCache(DeepseekV32IndexerCache):
@@ -121,7 +124,7 @@ def _select_keys(
     batch, layer, cache, _ = get_attention_context(cache_name)
     sharing, topk = layer.sharing, selection.shape[1]
     if batch is None:  # show vLLM's memory profiler the scores of a full batch
-        size = min(_MOST_SCRATCH_BYTES, 4 * len(q) * max_model_len)
+        size = selection_scratch_bytes(len(q), max_model_len)
         if ranks := sharing.keys or sharing.tokens:
             size += exchange_bytes(ranks, len(q), topk)
         k.new_empty(size, dtype=torch.uint8)

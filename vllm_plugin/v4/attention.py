@@ -18,6 +18,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 from shared_ops import PoolState
 from shared_ops.formats import format_named
 from shared_ops.formats.index_page import SCALE_BYTES
+from shared_ops.models.sparse.layer import selection_scratch_bytes
 from shared_ops.models.v4.attention import Attention, Projections
 from shared_ops.models.v4.caches import Caches, Pages, Pooled, Reach
 from shared_ops.models.v4.config import DENSE_RATIO, INDEXED_RATIO, pool_span, pool_width
@@ -28,7 +29,6 @@ from vllm_plugin.v4.options import BLOCK_TOKENS
 _WINDOW_PAGE = 64
 _STATE_PAGES = {INDEXED_RATIO: 4, DENSE_RATIO: 8}
 _PAGE_ALIGNMENT = 512
-_MOST_SCRATCH_BYTES = 512 * 2**20  # what `indexer_topk` promises
 
 
 @dataclass
@@ -133,8 +133,8 @@ class PagedAttention(Attention):
             return
         # Shows vLLM's memory profiler a full batch's index scores, or its slots of all entries.
         if self.ratio:
-            scratch = 4 * len(out) * (self._max_length // self.ratio)
-            out.new_empty(min(scratch, _MOST_SCRATCH_BYTES), dtype=torch.uint8)
+            scratch = selection_scratch_bytes(len(out), self._max_length // self.ratio)
+            out.new_empty(scratch, dtype=torch.uint8)
         out.zero_()
 
     def _caches(self, table_of: Callable[[str], Table], tokens: int) -> Caches:

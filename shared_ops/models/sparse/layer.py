@@ -65,6 +65,11 @@ def index_operands(
     )
 
 
+def selection_scratch_bytes(tokens: int, keys: int) -> int:
+    """The most that `indexer_topk` allocates, for an engine's memory profiler."""
+    return min(512 * 2**20, 4 * tokens * keys)
+
+
 def select_keys(
     q: torch.Tensor,
     weights: torch.Tensor,
