@@ -19,6 +19,7 @@ class PooledBackend(AttentionBackend):
 
     forward_metadata: TokenMap
     pools: PoolMap
+    _chunks: list[Chunk]
     plans_padded_extend_rows = True
 
     def __init__(self, runner: Any) -> None:
@@ -73,7 +74,7 @@ class PooledBackend(AttentionBackend):
         self.forward_metadata = TokenMap(pages, requests, key_counts.int(), longest)
         self.pools = map_pools(self.forward_metadata, batch.out_cache_loc.long())
         self._ring_table = rows.int()[:, None]
-        self._chunks: list[Chunk] = []
+        self._chunks = []
 
     def _rows(self, layer_id: int) -> torch.Tensor:
         """[slots, 1, width]"""

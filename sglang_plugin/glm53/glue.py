@@ -60,7 +60,7 @@ def install() -> None:
 
     apply_hooks(compat.LAUNCHER_HOOKS + compat.WORKER_HOOKS)
     compat.replace_pooled_indexer(PooledIndexer)
-    extend_model(*GLM_53_FLASH.architectures, CheckedGlm53)
+    extend_model(GLM_53_FLASH.architectures[0], CheckedGlm53)
 
 
 def create_backend(runner: Any) -> Any:

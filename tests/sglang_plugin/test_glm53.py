@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 PAGE = 256
 BACKEND = ("--attention-backend", "twinhull_sparse_mla")
-FLAGS = ("--chunked-prefill-size", PAGE, "--skip-server-warmup")
+FLAGS = ("--chunked-prefill-size", PAGE, "--skip-server-warmup", "--sleep-on-idle")
 FLOAT32 = ("--dtype", "float32")
 
 
@@ -24,20 +24,13 @@ def backends_of(server):
     return {backend for _, backend in used}
 
 
-def answers(server):
+def answers(server, prompts):
     """The batch; then its longest prompt from the cache."""
-    prompts = reference.prompts()
     batch = server.generate(prompts, reference.NEW_TOKENS, prompt_logprobs=True)
     for _ in range(2):  # the batch may have pushed it out
         (repeated,) = server.generate(prompts[:1], reference.NEW_TOKENS)
     assert repeated.cached_tokens == PAGE
     return [*batch, repeated]
-
-
-def check(server):
-    for answer in answers(server):
-        reference.assert_matches(answer)
-    assert backends_of(server) == {"reference"}
 
 
 def check_the_picture(server):
@@ -57,7 +50,9 @@ def server():
 
 
 def test_one_rank_cold_and_from_a_state_kept_inside_a_chunk(server):
-    check(server)
+    for answer in answers(server, reference.prompts()):
+        reference.assert_matches(answer)
+    assert backends_of(server) == {"reference"}
 
 
 def test_a_state_kept_while_decoding_serves_a_later_request(server):
@@ -82,9 +77,14 @@ def test_a_picture(server):
 
 @pytest.mark.parametrize("ranks", ["--tp", "--pp-size"])
 def test_two_ranks(ranks):
+    """Its longest prompt takes two chunks."""
+    prompts = reference.prompts()[::2]
     with SglangServer(checkpoint(), *BACKEND, *FLAGS, *FLOAT32, ranks, 2) as server:
-        check(server)
+        served = answers(server, prompts)
+        assert backends_of(server) == {"reference"}
         check_the_picture(server)
+    for answer in served:
+        reference.assert_matches(answer)
 
 
 def test_bfloat16_with_fp8_weights_and_the_fp8_cache():
@@ -94,3 +94,20 @@ def test_bfloat16_with_fp8_weights_and_the_fp8_cache():
         served = server.generate(random_prompts((1030, 70), VOCAB_SIZE), 4, prompt_logprobs=True)
         assert ("read_mla_cache", "reference") in server.usage()
     reference.assert_close(served, torch.bfloat16, fp8_cache=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="resolves on the CPU platform")
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--speculative-algorithm", "NEXTN"), "--speculative-algorithm"),
+        (("--enable-hierarchical-cache",), "--enable-hierarchical-cache"),
+        (("--tp", 2, "--attn-dp-size", 2), "--attn-dp-size"),
+        (("--pp-size", 3), "each stage needs a linear and a sparse layer"),
+        (("--json-model-override-args", '{"text_config": {"mhc": false}}'), "mhc=False"),
+        (("--json-model-override-args", '{"index_topk": 64}'), "outside text_config"),
+    ],
+)
+def test_what_is_not_served_is_refused_by_name(resolve, flags, named):
+    with pytest.raises(ValueError, match=f"twinhull: .*{named}"):
+        resolve(checkpoint(), *flags)

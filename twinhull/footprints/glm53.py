@@ -22,7 +22,7 @@ _AXES = AXES | dict.fromkeys((*_BY_HEAD, *_CONVOLUTIONS, "A_log", "dt_bias"), 0)
 _MLPS = ("gate_proj", "up_proj", "down_proj")
 _SPARSE_MATRICES = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
 _SGLANG_STATE_SHARE = 0.2  # of all cache memory
-_SGLANG_STATES = 4  # that it reserves for each running request, three of them for its radix cache
+_SGLANG_STATES = 4  # that it reserves for each running request, with its radix cache on
 
 
 class Glm53Footprint(Footprint):
