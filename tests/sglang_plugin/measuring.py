@@ -17,6 +17,7 @@ def a_token(pool):
         rows = pool.c4_kv_pool.kv_buffer + pool.c128_kv_pool.kv_buffer
         buffers = rows + pool.c4_indexer_kv_pool.index_k_with_scale_buffer
         return sum(buffer[0].nbytes for buffer in buffers) / pool.page_size
+    pool = getattr(pool, "full_kv_pool", pool)  # a hybrid model's has its states beside it
     return pool.get_kv_size_bytes() / (pool.size + pool.page_size)
 
 

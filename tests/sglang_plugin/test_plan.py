@@ -28,7 +28,8 @@ class MeasuredServer(Server):
 
 
 @pytest.mark.parametrize(
-    ("family", "kv_format"), [("glm_moe_dsa", "fp8_ds_mla"), ("deepseek_v4", "plain")]
+    ("family", "kv_format"),
+    [("glm_moe_dsa", "fp8_ds_mla"), ("deepseek_v4", "plain"), ("glm5_next", "fp8_nope")],
 )
 def test_a_printed_command_serves_with_what_was_planned(tmp_path, family, kv_format):
     """Rows, index keys and absorbed matrices are where SGLang could differ from vLLM."""

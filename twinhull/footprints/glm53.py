@@ -21,6 +21,7 @@ _CONVOLUTIONS = ("q_conv1d", "k_conv1d", "v_conv1d")
 _AXES = AXES | dict.fromkeys((*_BY_HEAD, *_CONVOLUTIONS, "A_log", "dt_bias"), 0)
 _MLPS = ("gate_proj", "up_proj", "down_proj")
 _SPARSE_MATRICES = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
+_WHOLE_IN_TOWER = ("patch_embed.", "downsample.", "merger.proj.")
 _SGLANG_STATE_SHARE = 0.2  # of all cache memory
 _SGLANG_STATES = 4  # that it reserves for each running request, with its radix cache on
 
@@ -52,8 +53,9 @@ class Glm53Footprint(Footprint):
     def outside_layers(self, layers: range, split: Split, table_bytes: int) -> int:
         tower = 0
         if self.engine == "sglang":
-            values = sum(map(prod, tower_shapes(self.model.vision_config).values()))
-            tower = values * HALF_BYTES // split.tp
+            for name, shape in tower_shapes(self.model.vision_config).items():
+                is_whole = any(part in name for part in _WHOLE_IN_TOWER)
+                tower += prod(shape) * HALF_BYTES // (1 if is_whole else split.tp)
         return super().outside_layers(layers, split, table_bytes) + tower
 
     def request(self, layers: range, context: int, split: Split, cache: Cache) -> RequestMemory:
