@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sglang_plugin.compat.startup import published_args
 from shared_ops.runtime.dispatch import kernel_refusal
 from shared_ops.runtime.log import warn_once
 
@@ -16,6 +17,13 @@ def current(server_args: Any) -> Any:
     from sglang.srt.arg_groups.model_override_base import resolving_view
 
     return resolving_view(server_args)
+
+
+def may_be_on(*fields: str) -> bool:
+    """In a worker, whether one of these is set. `twinhull doctor` tries every hook."""
+    if (server_args := published_args()) is None:
+        return True
+    return any(getattr(current(server_args), field) for field in fields)
 
 
 def model_config(server_args: Any) -> Any:
@@ -44,7 +52,7 @@ def refuse_options(server_args: Any, feature: str, allowed: Mapping[str, tuple[A
         if (value := getattr(args, field)) in values:
             continue
         option = "--" + field.replace("_", "-") + ("" if value is True else f" {value}")
-        names = [choice for choice in values if isinstance(choice, str)]
+        names = [choice for choice in values if isinstance(choice, str) and choice != "null"]
         refused.append(f"{option} (use {' or '.join(names)})" if names else option)
     if refused:
         raise ValueError(f"twinhull: {feature} does not support {', '.join(refused)}")

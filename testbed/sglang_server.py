@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -98,12 +99,22 @@ class SglangServer(Server):
         return bool(steps) and all("cuda graph: True" in step for step in steps)
 
 
+@dataclass
+class SglangAnswer(Answer):
+    accepted_drafts: int = 0
+    verifications: int = 0
+    cached_by_tier: dict | None = None  # tokens from the "device", "host" and "storage"
+
+
 def _answer(prompt, info, prompt_logprobs):
     scored_prompt = [entry[0] for entry in info["input_token_logprobs"][1:]]
-    return Answer(
+    return SglangAnswer(
         prompt=list(prompt),
         tokens=[entry[1] for entry in info["output_token_logprobs"]],
         logprobs=[entry[0] for entry in info["output_token_logprobs"]],
         prompt_logprobs=scored_prompt if prompt_logprobs else None,
         cached_tokens=info["cached_tokens"],
+        accepted_drafts=info.get("spec_num_correct_drafts", 0),
+        verifications=info.get("spec_verify_ct", 0),
+        cached_by_tier=info.get("cached_tokens_details"),
     )

@@ -2,8 +2,8 @@
 
 On CUDA the models leave `routed_scaling_factor` to the expert kernel, and the PyTorch path drops
 it: log-probabilities move by 0.2 while greedy tokens stay the same. That path also reads token
-counts on the host, which a CUDA graph cannot record, and ignores `swiglu_limit`. Remove when it
-does none of these.
+counts on the host, which a CUDA graph cannot record, ignores `swiglu_limit`, and cannot skip
+another rank's experts. Remove when it does none of these.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ def forward_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
             "twinhull: the platform's experts would misread the weights of "
             "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
         )
-    if config.swiglu_limit is not None:
+    if config.swiglu_limit is not None or layer.moe_ep_size > 1:
         require_swiglu(layer)
         return run_experts(layer, dispatch_output, "plain")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():

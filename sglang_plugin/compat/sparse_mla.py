@@ -38,33 +38,6 @@ def use_our_indexer(stock_class: Callable[[], type]) -> type:
 
 
 @around(
-    "speculative.draft_utils:DraftBackendFactory._create_backend",
-    *("self", "backend_name", "backend_map", "error_template", "stamps_children"),
-)
-def draft_with_our_backend(
-    create: Callable[..., Any],
-    self: Any,
-    backend_name: str,
-    backend_map: dict,
-    error_template: str,
-    stamps_children: bool = False,
-) -> Any:
-    """SGLang takes a draft's backends from a fixed list. Only that of its steps has children.
-
-    Applied only in workers of our backend. Remove when a backend can register its draft's.
-    """
-    from sglang_plugin.sparse_mla.backend import DraftStepsBackend, SparseMlaBackend
-
-    def ours() -> tuple[str, Any]:
-        runner, steps = self.draft_model_runner, self.speculative_num_steps
-        backend = DraftStepsBackend(runner, steps) if stamps_children else SparseMlaBackend(runner)
-        return SPARSE_MLA_BACKEND, backend
-
-    backend_map = backend_map | {SPARSE_MLA_BACKEND: ours}
-    return create(self, backend_name, backend_map, error_template, stamps_children)
-
-
-@around(
     "model_loader.loader:ShardedStateLoader._load_sharded_state_files",
     *("self", "model", "model_config", "local_model_path", "padded_weights"),
 )
@@ -117,5 +90,15 @@ def extend_model(architecture: str, extension: type) -> None:
         ModelRegistry.models[architecture] = type(stock.__name__, (extension, stock), {})
 
 
+def pass_rope_parts_apart() -> None:
+    """Only the backends in a list of SGLang's get them so, and can return a log-sum-exp.
+
+    Remove when a backend can declare that.
+    """
+    from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+
+    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(SPARSE_MLA_BACKEND)
+
+
 LAUNCHER_HOOKS = (keep_the_cache_dtype, choose_no_dsa_kernels)
-WORKER_HOOKS = (use_our_indexer, draft_with_our_backend, load_a_tied_table_twice)
+WORKER_HOOKS = (use_our_indexer, load_a_tied_table_twice)

@@ -38,9 +38,14 @@ def has_note(server_args: Any, feature: str) -> bool:
     return any(source == f"twinhull:{feature}" for source, _ in decisions)
 
 
+def published_args() -> Any:
+    """This process's server arguments, or None before it has any, as in `twinhull doctor`."""
+    return next(iter(_published), None)
+
+
 def published_note(feature: str) -> bool:
     """`has_note`, for this process's arguments. False before it has any."""
-    return any(has_note(server_args, feature) for server_args in _published)
+    return has_note(published_args(), feature)
 
 
 HOOKS = (announce_process,)

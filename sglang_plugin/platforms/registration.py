@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sglang_plugin import options
-from sglang_plugin.compat import custom_ops, requests, window_pool
+from sglang_plugin.compat import custom_ops, lora, requests, window_pool
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.native_moe import register_experts
 from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
@@ -13,6 +13,7 @@ from sglang_plugin.flags import PLATFORM
 from shared_ops.runtime.log import warn_once
 
 _NAME = "the twinhull platform"
+_SGLANGS_LORA_BACKEND = "csgmv"
 
 
 def active_device() -> str | None:
@@ -37,7 +38,16 @@ def configure(server_args: Any) -> None:
     if active_device() == "cpu":
         options.refuse_options(server_args, _NAME, {"enable_torch_compile": (False,)})
         options.disable_graphs(server_args, _NAME, "decode")
+        _choose_lora_backend(server_args)
         warn_once("SGLang has no device here, so the CPU serves, slowly")
+
+
+def _choose_lora_backend(server_args: Any) -> None:
+    """Every other one is in Triton."""
+    if server_args.enable_lora or server_args.lora_paths:
+        if server_args.lora_backend == _SGLANGS_LORA_BACKEND:
+            options.decide(server_args, lora_backend="torch_native")
+        options.refuse_options(server_args, _NAME, {"lora_backend": ("torch_native",)})
 
 
 def install_frontend() -> None:
@@ -55,6 +65,8 @@ def install() -> None:
         # Routers and penalties call torch.compile whatever the flags say; it needs a C++ compiler.
         torch.compiler.set_stance("force_eager")
         apply_hooks(window_pool.HOOKS + CPU_HOOKS)
+        if options.may_be_on("enable_lora", "lora_paths"):
+            apply_hooks(lora.CPU_HOOKS)
         return
     from sglang_plugin.platforms.fused_layers import register_fused_layers
 

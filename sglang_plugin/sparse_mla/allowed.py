@@ -25,6 +25,7 @@ _EVERY_FAMILY: Allowed = {
     "enable_flashindexer": (False,),
     "enable_return_indexer_topk": (False,),
     "indexer_kv_cache_dtype": (None,),
+    "enable_nvidia_megakernel": (False,),
     "enable_two_batch_overlap": (False,),
     "enable_deterministic_inference": (False,),
     "rl_on_policy_target": (None,),

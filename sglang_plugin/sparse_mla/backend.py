@@ -1,13 +1,16 @@
 """The attention backend: SGLang's batch and pools, as arguments for the sparse MLA operators."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_spec
 
 from sglang_plugin.sparse_mla.indexer import warm_up_glue
 from shared_ops.formats.index_page import SCALE_BYTES
+from shared_ops.models.sparse.chunks import Chunk, long_chunks
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_indexer
 
@@ -19,6 +22,8 @@ class SparseMlaBackend(AttentionBackend):
     """
 
     forward_metadata: TokenMap
+    chunks: list[Chunk]
+    plans_padded_extend_rows = True
 
     def __init__(self, runner: Any, drafted: int = 0) -> None:
         super().__init__()
@@ -27,7 +32,8 @@ class SparseMlaBackend(AttentionBackend):
         self.token_to_kv_pool = pool = runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
         kv_format = "fp8_ds_mla" if pool.dsa_kv_cache_store_fp8 else "plain"
-        self.attention = LatentAttention(pool.kv_lora_rank, kv_format)
+        batch_invariant = get_exec().deterministic.enable_deterministic_inference
+        self.attention = LatentAttention(pool.kv_lora_rank, kv_format, batch_invariant)
         self.context_length = runner.model_config.context_len
         self._warm_up(runner.model_config)
         warm_up_glue(runner.model, runner.model_config.dtype)
@@ -35,16 +41,20 @@ class SparseMlaBackend(AttentionBackend):
     def _warm_up(self, model: Any) -> None:
         config, pool = model.hf_config, self.token_to_kv_pool
         rows = torch.zeros_like(self._latent_cache(pool.start_layer)[:1])
-        heads = config.num_attention_heads // get_parallel().attn_tp_size
-        warm_up_attention(config, model.dtype, rows, self.attention, heads)
-        keys = rows.new_zeros(
-            (1, pool.page_size, pool.index_head_dim + SCALE_BYTES), dtype=torch.uint8
-        )
-        warm_up_indexer(config, model.dtype, keys, as_slots=True)
+        warm_up_attention(config, model.dtype, rows, self.attention, self._heads(config))
+        page = (1, pool.index_page_size, pool.index_head_dim + SCALE_BYTES)
+        warm_up_indexer(config, model.dtype, rows.new_zeros(page, dtype=torch.uint8), as_slots=True)
+
+    def _heads(self, config: Any) -> int:
+        return config.num_attention_heads // get_parallel().attn_tp_size
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         if not forward_batch.forward_mode.is_idle():
             self._map_tokens(forward_batch, int(forward_batch.seq_lens_cpu.max()))
+        if forward_batch.forward_mode.is_extend_without_speculative():
+            counts = forward_batch.extend_seq_lens_cpu
+            mapped, page_size = self.forward_metadata, self.token_to_kv_pool.index_page_size
+            self.chunks = long_chunks(counts, mapped.block_table, page_size, mapped.max_keys)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self._map_tokens(forward_batch, self.context_length)
@@ -61,33 +71,54 @@ class SparseMlaBackend(AttentionBackend):
     def _map_tokens(self, batch: Any, longest: int) -> None:
         is_verifying = batch.forward_mode.is_target_verify()
         drafted = get_spec().speculative_num_draft_tokens if is_verifying else self.drafted
-        max_keys, page_size = longest + drafted, self.token_to_kv_pool.page_size
+        max_keys, page_size = longest + drafted, self.token_to_kv_pool.index_page_size
         page_starts = self.req_to_token_pool.req_to_token[:, :max_keys:page_size]
         block_table = page_starts[batch.req_pool_indices] // page_size
-        tokens = torch.arange(len(batch.positions), dtype=torch.int32, device=block_table.device)
+        count = len(block_table) * drafted if is_verifying else len(batch.positions)
+        tokens = torch.arange(count, dtype=torch.int32, device=block_table.device)
         if is_verifying:
             request_ids = tokens // drafted
             key_counts = (batch.seq_lens[:, None] + tokens[:drafted] + 1).flatten()
         elif batch.forward_mode.is_decode():
-            request_ids, key_counts = (
-                tokens,
-                batch.seq_lens + drafted if drafted else batch.seq_lens,
-            )
+            request_ids = tokens
+            key_counts = batch.seq_lens + drafted if drafted else batch.seq_lens
         else:
             ends = batch.extend_seq_lens.cumsum(0)
             request_ids = torch.searchsorted(ends, tokens, right=True, out_int32=True)
             request_ids.masked_fill_(request_ids == len(ends), -1)
             key_counts = batch.positions + 1
         self.forward_metadata = TokenMap(block_table, request_ids, key_counts.int(), max_keys)
+        self.chunks = []
+
+    def token_map(self, count: int) -> TokenMap:
+        """For `count` tokens: SGLang may pad a draft's batch after it has been mapped."""
+        mapped = self.forward_metadata
+        if missing := count - len(mapped.request_ids):
+            self.forward_metadata = replace(
+                mapped,
+                request_ids=F.pad(mapped.request_ids, (0, missing), value=-1),
+                key_counts=F.pad(mapped.key_counts, (0, missing)),
+            )
+        return self.forward_metadata
+
+    def prepare_mtp_seed_indices(self, slots: torch.Tensor, mode: Any) -> torch.Tensor:
+        """Each request's last selection, for the next draft. A decode server takes positions."""
+        if get_disagg().disaggregation_mode != "prefill":
+            return slots
+        page_size = self.token_to_kv_pool.index_page_size
+        # Stable, since a page that the request holds may recur in the stale end of its row.
+        pages, order = self.forward_metadata.block_table.sort(stable=True)
+        found = order.gather(1, torch.searchsorted(pages, slots // page_size))
+        return (found * page_size + slots % page_size).where(slots >= 0, -1).int()
 
     def _latent_cache(self, layer_id: int) -> torch.Tensor:
-        """[slots, 1, width]"""
+        """[slots, 1, width]. The pool's getters wait for a layer that HiCache is loading."""
         pool = self.token_to_kv_pool
         return pool.get_key_buffer(layer_id).view(pool.store_dtype)
 
     def index_cache(self, layer_id: int) -> torch.Tensor:
         pool = self.token_to_kv_pool
-        return pool.get_index_k_with_scale_buffer(layer_id).unflatten(1, (pool.page_size, -1))
+        return pool.get_index_k_with_scale_buffer(layer_id).unflatten(1, (pool.index_page_size, -1))
 
     def forward_extend(
         self,
@@ -98,16 +129,28 @@ class SparseMlaBackend(AttentionBackend):
         forward_batch: Any,
         save_kv_cache: bool = True,
         *,
+        q_rope: torch.Tensor,
+        k_rope: torch.Tensor,
         topk_indices: torch.Tensor,
-    ) -> torch.Tensor:
-        cache, tokens = self._latent_cache(layer.layer_id), self.forward_metadata
+    ) -> Any:
+        cache = self._latent_cache(layer.layer_id)
         if save_kv_cache:
-            latent, rope = k[:, 0].tensor_split([self.attention.latent_width], dim=-1)
-            self.attention.write(latent, rope, cache, forward_batch.out_cache_loc)
-        out = self.attention.attend(q, cache, topk_indices, tokens, layer.scaling)
-        return out.flatten(1)
+            self.attention.write(k[:, 0], k_rope[:, 0], cache, self._own_slots(forward_batch))
+        return self._attend(torch.cat((q, q_rope), -1), cache, topk_indices, layer)
 
     forward_decode = forward_extend
+
+    def _own_slots(self, batch: Any) -> torch.Tensor:
+        return batch.out_cache_loc
+
+    def _attend(
+        self, q: torch.Tensor, cache: torch.Tensor, selection: torch.Tensor, layer: Any
+    ) -> Any:
+        tokens = self.token_map(len(q))
+        if missing := len(q) - len(selection):  # a draft step's, from an earlier step's batch
+            selection = F.pad(selection, (0, 0, 0, missing), value=-1)
+        out = self.attention.attend(q, cache, selection, tokens, layer.scaling, self.chunks)
+        return out.flatten(1)
 
 
 class DraftStepsBackend(AttentionBackend):

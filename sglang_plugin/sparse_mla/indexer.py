@@ -1,5 +1,6 @@
 """The indexer layer: the checkpoint's projections, in front of our key cache and top-k."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from sglang.srt.layers.layernorm import LayerNorm
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.rotary_embedding import get_rope_wrapper
 from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.runtime_context import get_device
+from sglang.srt.runtime_context import get_device, get_parallel
 from torch import nn
 
 from shared_ops.models.sparse.config import INNER_NORM_EPS
-from shared_ops.models.sparse.layer import index_operands, select_keys
+from shared_ops.models.sparse.layer import SPLIT_MIN_TOKENS, index_operands, select_keys
+from shared_ops.models.sparse.ranks import Ranks
 
 
 def stock_rotates(config: Any, is_neox_style: bool) -> bool:
@@ -95,10 +97,20 @@ class TwinhullIndexer(nn.Module):
         if forward_batch.forward_mode.is_idle():
             return x.new_full((len(x), self.index_topk), -1, dtype=torch.int32)
         q, k, weights = self.wq_b(q_lora)[0], self.wk(x)[0], self.weights_proj(x)[0]
-        backend = get_attn_backend()
+        backend, slots = get_attn_backend(), forward_batch.out_cache_loc
         return select_keys(
             *index_operands(q, k, weights, positions, self.k_norm, self.rotary_emb, self.rotates),
-            *(backend.index_cache(layer_id), forward_batch.out_cache_loc, backend.forward_metadata),
+            *(backend.index_cache(layer_id), slots, backend.token_map(len(x))),
             topk=self.index_topk,
             as_slots=True,
+            split_among=_prefill_ranks(forward_batch),
+            split_min_tokens=SPLIT_MIN_TOKENS,
         )
+
+
+def _prefill_ranks(batch: Any) -> Ranks | None:
+    """Those that hold this batch. A step that a graph may replay is not shared out."""
+    group = get_parallel().attn_tp_group
+    if group.world_size == 1 or not batch.forward_mode.is_extend_without_speculative():
+        return None
+    return Ranks(group.rank_in_group, group.world_size, partial(group.all_gather, dim=0))

@@ -6,8 +6,10 @@ from sglang.srt.environ import envs
 from sglang.srt.models.deepseek_common.utils import enable_nextn_moe_bf16_cast_to_fp8
 from sglang.srt.models.deepseek_nextn import DeepseekV3ForCausalLMNextN
 from sglang.srt.models.deepseek_v2 import DeepseekV2ForCausalLM
+from sglang.srt.runtime_context import get_exec
 from torch import nn
 
+from sglang_plugin.compat.sparse_features import project_queries_alike
 from sglang_plugin.compat.sparse_mla import extend_model
 from shared_ops.models.checkpoint import Tensors
 from shared_ops.models.families import DEEPSEEK_V32, GLM_5
@@ -46,6 +48,8 @@ class CheckedModel(CheckedLoading, DeepseekV2ForCausalLM):
         super().__init__(config, quant_config, prefix)
         config.tie_word_embeddings = is_tied
         set_latent_norm_eps(self)
+        if get_exec().deterministic.enable_deterministic_inference:
+            project_queries_alike(self)
         self.checked_load = CheckedLoad(
             *(self, config, range(self.start_layer, self.end_layer)),
             quantized=quant_config is not None,

@@ -49,7 +49,7 @@ def test_released_configs_load_without_remote_code(resolve, tmp_path, size):
     [
         ("--kv-cache-dtype", "fp8_e5m2"),
         ("--prefill-attention-backend", "triton"),
-        ("--speculative-algorithm", "NGRAM"),
+        ("--enable-nvidia-megakernel",),
         ("--dsa-decode-backend", "fa3"),
         ("--enable-hisparse",),
     ],

@@ -39,7 +39,10 @@ def backends_of(server):
     [
         ("deepseek_v32", ("--tp", 2)),
         # SGLang divides the chunk among data-parallel ranks.
-        ("glm_moe_dsa", ("--tp", 2, "--attn-dp-size", 2, "--chunked-prefill-size", 128)),
+        (
+            "glm_moe_dsa",
+            ("--tp", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 128),
+        ),
         ("glm_moe_dsa", ("--pp-size", 2)),
     ],
     ids=["tensor-parallel", "data-parallel-attention", "a-stage-begins-at-a-shared-layer"],

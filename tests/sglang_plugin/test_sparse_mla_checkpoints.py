@@ -111,24 +111,6 @@ def test_a_quantized_matrix_needs_every_tensor(method):
     with_runner(checkpoint(GLM), load_quantized, method, flags=BACKEND)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ("--enable-hierarchical-cache",),
-        ("--hicache-storage-backend", "file"),
-        ("--disaggregation-mode", "prefill"),
-        ("--enable-lmcache",),
-        ("--enable-lora", "--max-lora-rank", 8, "--lora-target-modules", "o_proj"),
-        ("--lora-paths", "adapter"),
-        ("--rl-on-policy-target", "fsdp"),
-    ],
-    ids=lambda flags: flags[0],
-)
-def test_an_untested_feature_is_refused_by_name(resolve, flags):
-    with pytest.raises(ValueError, match=f"twinhull_sparse_mla does not support.* {flags[0]}"):
-        resolve(checkpoint(GLM), *BACKEND, *flags)
-
-
 def test_rocm_is_refused(resolve, monkeypatch):
     resolve(checkpoint(GLM), *BACKEND)  # so that SGLang has imported what it needs
     monkeypatch.setattr(torch.version, "hip", "7.0")
