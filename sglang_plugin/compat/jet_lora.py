@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_plugin.compat.hooks import around
+from sglang_plugin.compat.lora import refuse_what_is_unread
 
-# PEFT options that change an adapter's effect, and that SGLang does not read.
-_UNREAD_OPTIONS = ("use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
 _ONLY_IN_JET_LAYERS = {"g_proj", "a_proj", "b_proj", "w1"}
 
 
@@ -32,9 +31,7 @@ def stack_like_the_model(normalize: Callable[[Any], None], adapter: Any) -> None
 
     from shared_ops.models.jet.adapters import stack_factors
 
-    unread = [option for option in _UNREAD_OPTIONS if adapter.config.hf_config.get(option)]
-    if refused := [*unread, *adapter.embedding_layers, *adapter.added_tokens_embeddings]:
-        raise ValueError(f"twinhull: Jet-Nemotron cannot apply the adapter's {', '.join(refused)}")
+    refuse_what_is_unread(adapter, "Jet-Nemotron")
     for layer in adapter.layers:
         layer.weights = stack_factors(
             adapter.base_hf_config, layer.weights, adapter.config.r, get_parallel().tp_size

@@ -29,9 +29,7 @@ _WINDOW_POOL_RATIO = 0.1
 _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(options.ATTENTION_FIELDS, (None, *_EXACT_BACKENDS)),
     "speculative_algorithm": (None,),
-    "quantization": (None,),
-    "enable_lora": (None, False),
-    "lora_paths": (None, []),
+    "quantization": (None, "fp8"),
     "pp_size": (1,),
     "attn_dp_size": (1,),
     "dcp_size": (1,),
@@ -44,6 +42,10 @@ _ALLOWED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "offload_group_size": (-1, 0),
     "mamba_radix_cache_strategy": ("auto", "no_buffer"),
+}
+_ALLOWED_WITH_LORA: dict[str, tuple[Any, ...]] = {
+    "quantization": (None,),
+    "lora_backend": ("csgmv", "torch_native"),
 }
 
 
@@ -87,6 +89,8 @@ def configure(server_args: Any) -> None:
     _choose_attention(server_args)
     try:
         options.refuse_options(server_args, _NAME, _ALLOWED_OPTIONS)
+        if server_args.enable_lora or server_args.lora_paths:
+            options.refuse_options(server_args, f"{_NAME} with LoRA", _ALLOWED_WITH_LORA)
         _check_config(server_args)
         options.keep_only_decode_graphs(server_args, _NAME)
     except ValueError as refusal:
@@ -126,6 +130,8 @@ def install() -> str | None:
         return reason
     from sglang_plugin.jet.model import JetNemotronForCausalLM
 
-    apply_hooks(window_pool.HOOKS + compat.HOOKS + jet_lora.HOOKS)
+    apply_hooks(window_pool.HOOKS + compat.HOOKS)
+    if options.may_be_on("enable_lora", "lora_paths"):
+        apply_hooks(jet_lora.HOOKS)
     compat.replace_model(JetNemotronForCausalLM)
     return None

@@ -27,8 +27,6 @@ WAY_OUT = "TWINHULL_JET_NEMOTRON=off serves SGLang's own model instead, which is
         ("--rl-on-policy-target", "fsdp"),
         ("--cpu-offload-gb", 1),
         ("--offload-group-size", 2),
-        ("--enable-lora",),
-        ("--lora-paths", "name=folder"),
     ],
     ids=lambda flags: flags[0],
 )
@@ -72,8 +70,17 @@ def test_a_platforms_own_backend_is_replaced(resolve, monkeypatch, filled_in, fl
     assert {getattr(args, field) for field in filled_in} == {"torch_native"}
 
 
-def test_fp8_is_refused_on_any_platform(resolve, monkeypatch):
-    # The CPU platform would refuse it first.
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--quantization", "awq"),
+        ("--quantization", "fp8", "--enable-lora"),
+        ("--lora-backend", "triton", "--enable-lora"),
+    ],
+    ids=" ".join,
+)
+def test_other_weights_and_adapter_kernels_are_refused_on_any_platform(resolve, monkeypatch, flags):
+    # The CPU platform would refuse them first.
     monkeypatch.setattr("sglang_plugin.platforms.registration.configure", lambda args: None)
-    with pytest.raises(ValueError, match=f"Jet-Nemotron .* --quantization fp8.*{WAY_OUT}"):
-        resolve(jet.TINY, "--quantization", "fp8")
+    with pytest.raises(ValueError, match=f"Jet-Nemotron .* {flags[0]} {flags[1]}.*{WAY_OUT}"):
+        resolve(jet.TINY, *flags)
