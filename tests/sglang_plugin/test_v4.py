@@ -12,7 +12,8 @@ from testbed.sglang_server import SglangServer
 pytestmark = pytest.mark.slow
 
 PAGE = 256
-FLAGS = ("--attention-backend", "twinhull_sparse_mla", "--chunked-prefill-size", PAGE)
+BACKEND = ("--attention-backend", "twinhull_sparse_mla")
+FLAGS = (*BACKEND, "--chunked-prefill-size", PAGE, "--skip-server-warmup", "--sleep-on-idle")
 FLOAT32 = ("--dtype", "float32")
 OPERATORS = {
     *("sparse_mla_attention", "write_mla_cache", "write_index_cache", "indexer_topk"),

@@ -11,7 +11,7 @@ from testbed.cases import sparse_mla, sparse_mla_reference
 from testbed.cases.deepseek_v4 import checkpoint
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import test_sparse_mla
-from tests.sglang_plugin.test_v4 import FLAGS, answers, backends_of
+from tests.sglang_plugin.test_v4 import BACKEND, FLAGS, answers, backends_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -44,7 +44,7 @@ def test_the_tiny_model_in_padded_graphs(cache, stock):
 
 @pytest.mark.whole_gpu
 def test_v4_flashs_widths_and_formats():
-    flags = (*test_sparse_mla.BACKEND, *LOGGED, *FP8_CACHE, *LONG_PROMPTS)
+    flags = (*BACKEND, *LOGGED, *FP8_CACHE, *LONG_PROMPTS)
     with SglangServer(released.checkpoint(), *flags, gpu=True, stock=True) as server:
         served = released.ask(server)
         assert backends_of(server) <= {"triton", "hopper"}
