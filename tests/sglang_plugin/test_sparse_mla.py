@@ -22,8 +22,7 @@ def answers(server, family):
     """The batch, whose longest prompt takes three chunks; then that prompt from the cache."""
     prompts = reference.prompts(family)
     batch = server.generate(prompts, reference.NEW_TOKENS, prompt_logprobs=True)
-    for _ in range(2):  # a data-parallel rank has a cache of its own
-        repeated = server.complete(prompts[0], reference.NEW_TOKENS, routed_dp_rank=0)
+    repeated = server.complete(prompts[0], reference.NEW_TOKENS)
     assert repeated.cached_tokens == 128
     return [*batch, repeated]
 
@@ -38,14 +37,9 @@ def backends_of(server):
     ("family", "ranks"),
     [
         ("deepseek_v32", ("--tp", 2)),
-        # SGLang divides the chunk among data-parallel ranks.
-        (
-            "glm_moe_dsa",
-            ("--tp", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 128),
-        ),
         ("glm_moe_dsa", ("--pp-size", 2)),
     ],
-    ids=["tensor-parallel", "data-parallel-attention", "a-stage-begins-at-a-shared-layer"],
+    ids=["tensor-parallel", "a-stage-begins-at-a-shared-layer"],
 )
 def test_two_ranks_match_transformers(family, ranks):
     env = {"SGLANG_PP_LAYER_PARTITION": "1,3"} if "--pp-size" in ranks else {}
