@@ -1,7 +1,7 @@
 # Every target builds what it needs from Python and make alone.
 PYTHON ?= python3
 ENGINE ?= vllm
-JOBS ?= 2
+JOBS ?= 3
 UV := .venv-uv/bin/uv
 
 # By default the engines probe outside addresses, and vLLM sends usage statistics.
@@ -57,7 +57,8 @@ lint: .venv-vllm/.ready
 	.venv-vllm/bin/mypy
 	.venv-vllm/bin/lint-imports --no-logo --cache-dir .cache/imports
 
-# The suites run side by side, one thread each, the longest first.
+# The suites run side by side, one thread each. The three long ones start together, so that on two
+# cores none is left to run alone at the end.
 SUITES := suite-vllm suite-operators suite-sglang suite-project
 PYTEST := OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest --quiet --durations=5
 .PHONY: $(SUITES)

@@ -125,7 +125,7 @@ def prepare_index_inputs(
         raise ValueError(f"hadamard needs a dim that is a power of two; got {dim}")
     values, keys = q.new_empty(q.shape, dtype=E4M3), k.new_empty(k.shape)
     scales = q.new_empty((tokens, heads), dtype=torch.float32)
-    steps = (*rope, *norm, float(norm_eps), interleaved, hadamard)
+    steps = Steps(rope[0], rope[1], *norm, float(norm_eps), interleaved, hadamard)
     _prepare(q, k, weights, positions, *steps, values, scales, keys, backend)
     return values, scales, keys
 
