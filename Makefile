@@ -1,4 +1,4 @@
-# Every target builds what it needs from Python and make alone.
+# Every target builds what it needs from Python, make and g++ alone.
 PYTHON ?= python3
 ENGINE ?= vllm
 JOBS ?= 3
