@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 
 from testbed.server import Server
-from testbed.sglang_server import SglangServer, unused_models
+from testbed.sglang_server import SglangServer, idle_flags, unused_models
 
 REPLAY_GRAPHS = "--replay-graphs"  # see sglang_graphs.py
 SPLIT_MIN_TOKENS = 32
@@ -34,7 +34,7 @@ class InterpretedServer(SglangServer):
         if "--tp" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         launcher = (sys.executable, "-m", __name__, "--model-path", model, "--enable-cache-report")
-        Server.__init__(self, [*launcher, *flags], env)
+        Server.__init__(self, [*launcher, *idle_flags(flags), *flags], env)
 
 
 def _speculation():

@@ -31,6 +31,12 @@ def unused_models():
     return ",".join(names - _MODELS_IN_USE)
 
 
+def idle_flags(flags):
+    """An idle scheduler would spin on a core that other tests need. These features poll in it."""
+    polling = {"--attn-dp-size", "--disaggregation-mode", "--enable-hierarchical-cache"}
+    return ("--sleep-on-idle",) if polling.isdisjoint(flags) else ()
+
+
 class SglangServer(Server):
     """`sglang serve`. Unless `as_user`, with shortcuts that save most of its start-up time.
 
@@ -61,7 +67,7 @@ class SglangServer(Server):
             env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
         if "--tp" in flags or "--pp-size" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
-        flags = ("--model-path", model, "--enable-cache-report", *flags)
+        flags = ("--model-path", model, "--enable-cache-report", *idle_flags(flags), *flags)
         super().__init__([sys.executable, "-m", *launcher, *flags], env)
         if "--admin-api-key" in flags:
             self.headers["Authorization"] = f"Bearer {flags[flags.index('--admin-api-key') + 1]}"

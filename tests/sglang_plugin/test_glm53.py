@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 PAGE = 256
 BACKEND = ("--attention-backend", "twinhull_sparse_mla")
-FLAGS = ("--chunked-prefill-size", PAGE, "--skip-server-warmup", "--sleep-on-idle")
+FLAGS = ("--chunked-prefill-size", PAGE, "--skip-server-warmup")
 FLOAT32 = ("--dtype", "float32")
 
 

@@ -24,7 +24,8 @@ class MeasuredServer(Server):
             "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
             "SGLANG_DISABLED_MODEL_ARCHS": unused_models(),
         }
-        super().__init__([sys.executable, "-m", "tests.sglang_plugin.measuring", *arguments], env)
+        launcher = sys.executable, "-m", "tests.sglang_plugin.measuring"
+        super().__init__([*launcher, *arguments, "--sleep-on-idle"], env)
 
 
 @pytest.mark.parametrize(

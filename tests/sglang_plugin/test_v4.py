@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 PAGE = 256
 BACKEND = ("--attention-backend", "twinhull_sparse_mla")
-FLAGS = (*BACKEND, "--chunked-prefill-size", PAGE, "--skip-server-warmup", "--sleep-on-idle")
+FLAGS = (*BACKEND, "--chunked-prefill-size", PAGE, "--skip-server-warmup")
 FLOAT32 = ("--dtype", "float32")
 OPERATORS = {
     *("sparse_mla_attention", "write_mla_cache", "write_index_cache", "indexer_topk"),

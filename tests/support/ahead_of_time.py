@@ -28,6 +28,9 @@ GPUS = {
     120: devices.Gpu(120, 188, 101_376),
     121: devices.Gpu(121, 48, 101_376),
 }
+# sm121 gets the tiles and instructions of sm120, and without fp8 so does sm89 those of sm86.
+UNLIKE_GPUS = (80, 86, 89, 90, 100, 121)
+UNLIKE_WITHOUT_FP8 = (80, 86, 90, 100, 121)
 _TENSOR_MEMORY_COLUMNS = 512
 _ROOT = Path(__file__).parents[2]
 TRITON_RELEASES = [f"{major}.{minor}" for major, minor in devices.TRITON_RELEASES]

@@ -14,8 +14,8 @@ from shared_ops.encoder.kernels.attention import encoder_attend
 from shared_ops.encoder.tuning import split_head
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.support.ahead_of_time import (
-    GPUS,
     TRITON_RELEASES,
+    UNLIKE_WITHOUT_FP8,
     assert_fit,
     compile_launches,
     path_of_triton,
@@ -64,7 +64,7 @@ def launch_every_tuning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", UNLIKE_WITHOUT_FP8)
 def test_compiles_within_shared_memory(arch):
     assert_fit(compile_launches(launch_every_tuning, arch), arch)
 

@@ -3,8 +3,8 @@ import torch
 
 from shared_ops import indexer_topk, prepare_index_inputs, quantize_index_queries, write_index_cache
 from tests.support.ahead_of_time import (
-    GPUS,
     TRITON_RELEASES,
+    UNLIKE_GPUS,
     assert_fit,
     compile_launches,
     path_of_triton,
@@ -36,14 +36,14 @@ def serve_other_models():
     run_layer(4, 64, heads=128)
 
 
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", UNLIKE_GPUS)
 def test_five_kernels_serve_every_batch_and_fit_the_gpu(arch):
     launches = compile_launches(serve_growing_batches, arch)
     assert_fit(launches, arch)
     assert len({launch.binary for launch in launches}) == 5
 
 
-@pytest.mark.parametrize("arch", [86, 100, 120])
+@pytest.mark.parametrize("arch", [86, 100, 121])
 def test_other_head_counts_fit_the_tightest_gpus(arch):
     assert_fit(compile_launches(serve_other_models, arch), arch)
 

@@ -7,8 +7,8 @@ import torch
 
 from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core
 from tests.support.ahead_of_time import (
-    GPUS,
     TRITON_RELEASES,
+    UNLIKE_WITHOUT_FP8,
     assert_fit,
     compile_launches,
     path_of_triton,
@@ -47,7 +47,8 @@ def run_batches(backend, first):
 
 @pytest.mark.parametrize(
     ("arch", "shape"),
-    [(arch, "2B") for arch in GPUS] + [(86, shape) for shape in SHAPES if shape != "2B"],
+    [(arch, "2B") for arch in UNLIKE_WITHOUT_FP8]
+    + [(86, shape) for shape in SHAPES if shape != "2B"],
 )
 def test_a_layer_fits(arch, shape):
     """sglang#36507: tiles tuned on an H100 overflowed the smaller GPUs' shared memory."""

@@ -6,8 +6,8 @@ import torch
 from shared_ops import positions_to_slots, read_mla_cache, sparse_mla_attention, write_mla_cache
 from tests.shared_ops.sparse_mla.problems import problem, with_extra
 from tests.support.ahead_of_time import (
-    GPUS,
     TRITON_RELEASES,
+    UNLIKE_GPUS,
     assert_fit,
     compile_launches,
     path_of_triton,
@@ -70,7 +70,7 @@ def launch_batches(backend, token_counts):
         launch_cache_operators(tokens, "plain")
 
 
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", UNLIKE_GPUS)
 def test_portable_kernels_fit(arch):
     assert_fit(compile_launches(launch_every_portable_tiling, arch), arch)
 
