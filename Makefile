@@ -15,11 +15,12 @@ export GLOO_SOCKET_IFNAME := lo
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help envs demo lint test test-gpu test-quick performance
+.PHONY: help envs demo lint test test-all test-gpu test-quick performance
 
 help:
 	@echo "make demo [ENGINE=sglang]  serve small models through the plugin"
-	@echo "make test                  lint, types and every test"
+	@echo "make test                  lint, types and the tests, as in CI"
+	@echo "make test-all              the same, on every compile target and layout"
 	@echo "make test-gpu              on a GPU, every test that uses it"
 	@echo "make test-quick            lint and the tests that start no engine"
 	@echo "make envs                  build .venv-vllm and .venv-sglang"
@@ -60,11 +61,15 @@ lint: .venv-vllm/.ready
 # The suites run side by side, one thread each. The three long ones start together, so that on two
 # cores none is left to run alone at the end.
 SUITES := suite-vllm suite-operators suite-sglang suite-project
-PYTEST := OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest --quiet --durations=5
+MARKS ?= not exhaustive
+PYTEST := OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest --quiet --durations=5 -m "$(MARKS)"
 .PHONY: $(SUITES)
 
 test: envs wheels
 	$(MAKE) --no-print-directory --jobs=$(JOBS) --output-sync --keep-going $(SUITES) lint
+
+test-all:
+	$(MAKE) --no-print-directory test MARKS=
 
 suite-vllm:
 	$(PYTEST) tests/vllm_plugin

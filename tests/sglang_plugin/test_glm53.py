@@ -75,7 +75,7 @@ def test_a_picture(server):
     check_the_picture(server)
 
 
-@pytest.mark.parametrize("ranks", ["--tp", "--pp-size"])
+@pytest.mark.parametrize("ranks", ["--tp", pytest.param("--pp-size", marks=pytest.mark.exhaustive)])
 def test_two_ranks(ranks):
     """Its longest prompt takes two chunks."""
     prompts = reference.prompts()[::2]

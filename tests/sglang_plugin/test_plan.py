@@ -30,7 +30,11 @@ class MeasuredServer(Server):
 
 @pytest.mark.parametrize(
     ("family", "kv_format"),
-    [("glm_moe_dsa", "fp8_ds_mla"), ("deepseek_v4", "plain"), ("glm5_next", "fp8_nope")],
+    [
+        ("glm_moe_dsa", "fp8_ds_mla"),
+        pytest.param("deepseek_v4", "plain", marks=pytest.mark.exhaustive),
+        pytest.param("glm5_next", "fp8_nope", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_printed_command_serves_with_what_was_planned(tmp_path, family, kv_format):
     """Rows, index keys and absorbed matrices are where SGLang could differ from vLLM."""

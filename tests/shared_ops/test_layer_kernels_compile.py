@@ -9,6 +9,7 @@ import shared_ops as ops
 from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     assert_fit,
+    cases,
     compile_launches,
     path_of_triton,
 )
@@ -92,7 +93,7 @@ def assert_the_first_batch_compiles_all(launches, arch):
     assert len({launch.kernel for launch in first}) == 10
 
 
-@pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("arch", cases([80, 89, 90, 100, 120]))
 def test_the_first_batch_compiles_every_kernel_and_they_fit(arch):
     """The weight formats take turns. Block-fp8 meets sm80 under the oldest Triton."""
     weight_format = "mxfp4" if arch in (80, 90, 120) else "fp8_block"

@@ -16,6 +16,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from shared_ops.runtime import devices
 from testbed.loopback import child_environment
 
@@ -41,6 +43,16 @@ class Launch(NamedTuple):
     binary: str  # equal for launches that share one compilation
     shared_memory: int
     tensor_memory: int
+
+
+def cases(values, *others):
+    """A test's parameters for each GPU or Triton release. `make test` leaves out three.
+
+    Those are the portable kernels on sm90 and sm100, which have the most shared memory, and the
+    Triton that no supported engine installs.
+    """
+    rare = (90, 100, TRITON_RELEASES[0])
+    return [pytest.param(x, *others, marks=[pytest.mark.exhaustive] * (x in rare)) for x in values]
 
 
 def path_of_triton(release):

@@ -21,14 +21,14 @@ def allocated(llm):
 @pytest.mark.parametrize(
     ("family", "tp", "pp", "kv_format"),
     [
-        ("deepseek_v32", 1, 1, "plain"),
+        pytest.param("deepseek_v32", 1, 1, "plain", marks=pytest.mark.exhaustive),
         ("deepseek_v32", 2, 1, "fp8_ds_mla"),
         ("glm_moe_dsa", 1, 1, "fp8_ds_mla"),
-        ("deepseek_v4", 1, 1, "plain"),
+        pytest.param("deepseek_v4", 1, 1, "plain", marks=pytest.mark.exhaustive),
         ("deepseek_v4", 2, 1, "fp8_dsv4"),
-        ("glm5_next", 1, 1, "fp8_nope"),
+        pytest.param("glm5_next", 1, 1, "fp8_nope", marks=pytest.mark.exhaustive),
         ("glm5_next", 2, 1, "plain"),
-        ("jet_nemotron", 1, 1, "plain"),
+        pytest.param("jet_nemotron", 1, 1, "plain", marks=pytest.mark.exhaustive),
         ("jet_nemotron", 2, 1, "plain"),
     ],
 )
@@ -44,6 +44,7 @@ def test_the_engine_allocates_what_was_planned(family, tp, pp, kv_format):
         assert len(answer.tokens) == 2
 
 
+@pytest.mark.exhaustive
 def test_a_printed_command_starts_its_server():
     layout = plans.tiny_layout("glm_moe_dsa", "vllm", 1, 2, "plain")
     _, _, *arguments = plans.shell_words(*layout["commands"])

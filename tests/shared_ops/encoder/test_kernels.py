@@ -17,6 +17,7 @@ from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     UNLIKE_WITHOUT_FP8,
     assert_fit,
+    cases,
     compile_launches,
     path_of_triton,
 )
@@ -64,7 +65,7 @@ def launch_every_tuning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", UNLIKE_WITHOUT_FP8)
+@pytest.mark.parametrize("arch", cases(UNLIKE_WITHOUT_FP8))
 def test_compiles_within_shared_memory(arch):
     assert_fit(compile_launches(launch_every_tuning, arch), arch)
 
@@ -78,7 +79,7 @@ def launch_every_hopper_tuning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", TRITON_RELEASES)
+@pytest.mark.parametrize("release", cases(TRITON_RELEASES))
 def test_gluon_compiles_under_each_triton(release):
     path = path_of_triton(release)
     assert_fit(compile_launches(launch_every_hopper_tuning, 90, triton_path=path), 90)

@@ -6,6 +6,7 @@ from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     UNLIKE_GPUS,
     assert_fit,
+    cases,
     compile_launches,
     path_of_triton,
 )
@@ -36,19 +37,19 @@ def serve_other_models():
     run_layer(4, 64, heads=128)
 
 
-@pytest.mark.parametrize("arch", UNLIKE_GPUS)
+@pytest.mark.parametrize("arch", cases(UNLIKE_GPUS))
 def test_five_kernels_serve_every_batch_and_fit_the_gpu(arch):
     launches = compile_launches(serve_growing_batches, arch)
     assert_fit(launches, arch)
     assert len({launch.binary for launch in launches}) == 5
 
 
-@pytest.mark.parametrize("arch", [86, 100, 121])
+@pytest.mark.parametrize("arch", cases([86, 100, 121]))
 def test_other_head_counts_fit_the_tightest_gpus(arch):
     assert_fit(compile_launches(serve_other_models, arch), arch)
 
 
-@pytest.mark.parametrize("release", TRITON_RELEASES)
+@pytest.mark.parametrize("release", cases(TRITON_RELEASES))
 def test_the_hopper_backend_compiles_under_each_triton(release):
     path = path_of_triton(release)
     launches = compile_launches(serve_growing_batches, 90, "hopper", triton_path=path)

@@ -10,6 +10,7 @@ from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     UNLIKE_WITHOUT_FP8,
     assert_fit,
+    cases,
     compile_launches,
     path_of_triton,
 )
@@ -47,8 +48,7 @@ def run_batches(backend, first):
 
 @pytest.mark.parametrize(
     ("arch", "shape"),
-    [(arch, "2B") for arch in UNLIKE_WITHOUT_FP8]
-    + [(86, shape) for shape in SHAPES if shape != "2B"],
+    cases(UNLIKE_WITHOUT_FP8, "2B") + [(86, shape) for shape in SHAPES if shape != "2B"],
 )
 def test_a_layer_fits(arch, shape):
     """sglang#36507: tiles tuned on an H100 overflowed the smaller GPUs' shared memory."""
@@ -56,7 +56,7 @@ def test_a_layer_fits(arch, shape):
 
 
 @pytest.mark.parametrize(
-    ("release", "shape"), [(r, "2B") for r in TRITON_RELEASES] + [("3.8", "4B, 16-bit state")]
+    ("release", "shape"), [*cases(TRITON_RELEASES, "2B"), ("3.8", "4B, 16-bit state")]
 )
 def test_the_hopper_kernels_compile(release, shape):
     launches = compile_launches(run_layer, 90, shape, "hopper", triton_path=path_of_triton(release))

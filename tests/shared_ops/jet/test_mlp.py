@@ -12,6 +12,7 @@ from shared_ops.jet import fused_swiglu, prepare_swiglu
 from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     assert_fit,
+    cases,
     compile_launches,
     path_of_triton,
 )
@@ -97,7 +98,7 @@ def test_the_backend_setting_rules_the_kernel_out():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", TRITON_RELEASES)
+@pytest.mark.parametrize("release", cases(TRITON_RELEASES))
 def test_it_compiles_once_while_preparing(release):
     launches = compile_launches(prepare_and_serve, 90, triton_path=path_of_triton(release))
     assert_fit(launches, 90)

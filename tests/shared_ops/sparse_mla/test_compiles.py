@@ -9,6 +9,7 @@ from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     UNLIKE_GPUS,
     assert_fit,
+    cases,
     compile_launches,
     path_of_triton,
 )
@@ -70,7 +71,7 @@ def launch_batches(backend, token_counts):
         launch_cache_operators(tokens, "plain")
 
 
-@pytest.mark.parametrize("arch", UNLIKE_GPUS)
+@pytest.mark.parametrize("arch", cases(UNLIKE_GPUS))
 def test_portable_kernels_fit(arch):
     assert_fit(compile_launches(launch_every_portable_tiling, arch), arch)
 
@@ -83,7 +84,7 @@ def test_two_caches_fit_and_compile_once(arch, release):
     assert len({x.binary for x in launches if x.kernel == "sparse_mla_portable"}) == 1
 
 
-@pytest.mark.parametrize("release", TRITON_RELEASES)
+@pytest.mark.parametrize("release", cases(TRITON_RELEASES))
 def test_hopper_kernels_fit(release):
     launches = compile_launches(launch_every_hopper_tiling, 90, triton_path=path_of_triton(release))
     assert {"sparse_mla_few_heads", "sparse_mla_many_heads"} <= {
