@@ -78,7 +78,7 @@ def test_a_chat_without_an_encoder_or_a_template_is_refused(one_rank):
 
 @pytest.mark.parametrize(
     ("experts", "ranks"),
-    [("fp4", ("--tp", 2)), ("fp8", ("--pp-size", 2))],
+    [("fp4", ("--tp", 2)), pytest.param("fp8", ("--pp-size", 2), marks=pytest.mark.exhaustive)],
     ids=["mxfp4-tensor-parallel", "fp8-a-stage-begins-at-a-hashed-layer"],
 )
 def test_the_released_formats_on_two_ranks_match_transformers(experts, ranks):

@@ -33,6 +33,7 @@ def assert_was_short_of_cache_and_holds_none(server):
         time.sleep(0.2)
 
 
+@pytest.mark.exhaustive
 def test_sparse_mla_on_two_ranks_exits_cleanly():
     """Its processes are spawned, as by default, so each must find the backend's name by itself."""
     flags = ["--attention-backend", BACKEND, "--tensor-parallel-size", 2]

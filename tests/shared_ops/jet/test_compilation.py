@@ -48,7 +48,8 @@ def run_batches(backend, first):
 
 @pytest.mark.parametrize(
     ("arch", "shape"),
-    cases(UNLIKE_WITHOUT_FP8, "2B") + [(86, shape) for shape in SHAPES if shape != "2B"],
+    cases(UNLIKE_WITHOUT_FP8, "2B")
+    + [pytest.param(86, shape, marks=pytest.mark.exhaustive) for shape in SHAPES if shape != "2B"],
 )
 def test_a_layer_fits(arch, shape):
     """sglang#36507: tiles tuned on an H100 overflowed the smaller GPUs' shared memory."""
@@ -56,7 +57,11 @@ def test_a_layer_fits(arch, shape):
 
 
 @pytest.mark.parametrize(
-    ("release", "shape"), [*cases(TRITON_RELEASES, "2B"), ("3.8", "4B, 16-bit state")]
+    ("release", "shape"),
+    [
+        *cases(TRITON_RELEASES, "2B"),
+        pytest.param("3.8", "4B, 16-bit state", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_hopper_kernels_compile(release, shape):
     launches = compile_launches(run_layer, 90, shape, "hopper", triton_path=path_of_triton(release))
