@@ -87,6 +87,9 @@ GPU_NEEDS ?= .venv-vllm/.ready .venv-sglang-gpu/.ready $(FLA)/.unpacked
 GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup --no-loadscope-reorder
 GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
 .PHONY: $(GPU_SUITES) gpu-whole
+$(GPU_SUITES): export OMP_NUM_THREADS := 1
+$(GPU_SUITES): export TORCHINDUCTOR_COMPILE_THREADS := 1
+$(GPU_SUITES): export TRITON_CACHE_MANAGER := testbed.compile_once:LockedCache
 
 # SGLang with all its dependencies, for its stock CUDA platform.
 .venv-sglang-gpu/.ready: pyproject.toml requirements/dev.txt | $(UV)
@@ -95,7 +98,7 @@ GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
 	touch $@
 
 test-gpu: $(GPU_NEEDS)
-	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs --keep-going $(GPU_SUITES)
+	$(MAKE) --no-print-directory --jobs --keep-going $(GPU_SUITES)
 	$(MAKE) --no-print-directory gpu-whole
 
 gpu-vllm:

@@ -18,6 +18,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
+from testbed.folders import kept_folder
 from testbed.logprobs import Answer
 from testbed.loopback import child_environment
 
@@ -31,8 +32,12 @@ _PORTS = range(12_000, 20_000, 32)
 
 def private_folders(folder):
     """Variables that keep one engine's usage files, and its compiled graphs, apart from others'."""
-    caches = {"VLLM_CACHE_ROOT": str(folder / "vllm")} if torch.cuda.is_available() else {}
-    return {USAGE_DIR_VARIABLE: str(folder), **caches}
+    variables = {USAGE_DIR_VARIABLE: str(folder)}
+    if torch.cuda.is_available():
+        # What vLLM has learnt of each architecture saves it a second interpreter.
+        (folder / "modelinfos").symlink_to(kept_folder("modelinfos"))
+        variables["VLLM_CACHE_ROOT"] = str(folder)
+    return variables
 
 
 def vllm_command(model, *flags, main=None):
@@ -179,8 +184,7 @@ def _is_running(process):
 
 def _reserve_ports():
     """A port and its lock. An engine binds a minute later, so a free port alone is not enough."""
-    folder = Path(tempfile.gettempdir(), f"twinhull-ports-{os.getuid()}")
-    folder.mkdir(exist_ok=True)
+    folder = kept_folder("ports")
     # At random, because a port that has just been closed cannot always be bound.
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
         lock = FileLock(folder / str(port), thread_local=False)

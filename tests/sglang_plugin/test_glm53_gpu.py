@@ -1,14 +1,13 @@
 """GLM-5.3-Flash at its released widths on SGLang's stock CUDA platform, in decode graphs."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
 from testbed.cases import glm53_released as released
-from testbed.cases.sparse_mla_released import ask
+from testbed.cases.released_widths import ask
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin.test_glm53 import BACKEND, backends_of
+from tests.support.older_gpu import a100_variables
 
 pytestmark = [
     pytest.mark.slow,
@@ -35,12 +34,7 @@ def test_on_the_fastest_kernels(cache_dtype):
     assert backends == ({"triton", "hopper"} if capability == (9, 0) else {"triton"})
 
 
-def test_on_an_a100s_path_with_no_backend_flag(cache_dtype, tmp_path):
-    env = {}
-    if torch.cuda.get_device_capability() >= (8, 9):
-        if not find_spec("as_older_gpu"):
-            pytest.skip("needs an older GPU's code path")
-        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path)}
-    answers, backends = served("--kv-cache-dtype", cache_dtype, env=env)
+def test_on_an_a100s_path_with_no_backend_flag(cache_dtype):
+    answers, backends = served("--kv-cache-dtype", cache_dtype, env=a100_variables())
     released.assert_close(answers, cache_dtype != "auto", fp8_inputs=False)
     assert backends == {"triton"}

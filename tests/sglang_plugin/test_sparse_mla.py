@@ -5,6 +5,7 @@ import torch
 
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases import sparse_mla_released as released
+from testbed.cases.released_widths import ask
 from testbed.cases.sparse_mla import checkpoint
 from testbed.sglang_server import SglangServer
 from tests.support.load import run_load
@@ -91,7 +92,7 @@ def test_on_kernels_with_decode_graphs(family, cache, stock):
 def test_the_released_widths_on_the_stock_platform(name):
     flags = (*BACKEND, "--chunked-prefill-size", 2048, "--decode-log-interval", 1)
     with SglangServer(released.checkpoint(name), *flags, gpu=True, stock=True) as server:
-        served = released.ask(server)
+        served = ask(server)
         assert backends_of(server) <= {"triton", "hopper"}
         assert server.replayed_graphs()
     released.assert_close(name, served)

@@ -1,7 +1,5 @@
 """DeepSeek V4, and quantised experts, in SGLang on our kernels and in decode CUDA graphs."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
@@ -9,25 +7,17 @@ from testbed.cases import deepseek_v4_reference as reference
 from testbed.cases import deepseek_v4_released as released
 from testbed.cases import sparse_mla, sparse_mla_reference
 from testbed.cases.deepseek_v4 import checkpoint
+from testbed.cases.released_widths import ask
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import test_sparse_mla
 from tests.sglang_plugin.test_v4 import BACKEND, FLAGS, answers, backends_of
+from tests.support.older_gpu import a100_variables
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 LOGGED = ("--decode-log-interval", 1)
 FP8_CACHE = ("--kv-cache-dtype", "fp8_e4m3")
 LONG_PROMPTS = ("--chunked-prefill-size", 2048, "--context-length", 8192)
-
-
-@pytest.fixture
-def as_an_a100(tmp_path):
-    """The server's variables."""
-    if torch.cuda.get_device_capability() < (8, 9):
-        return {}
-    if not find_spec("as_older_gpu"):
-        pytest.skip("needs an older GPU's code path")
-    return {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_MAXSIZE": "4000000000"}
 
 
 @pytest.mark.parametrize(("cache", "stock"), [("auto", False), ("fp8_e4m3", True)])
@@ -42,11 +32,10 @@ def test_the_tiny_model_in_padded_graphs(cache, stock):
     reference.assert_close(served, fp8_cache=cache != "auto")
 
 
-@pytest.mark.whole_gpu
 def test_v4_flashs_widths_and_formats():
     flags = (*BACKEND, *LOGGED, *FP8_CACHE, *LONG_PROMPTS)
     with SglangServer(released.checkpoint(), *flags, gpu=True, stock=True) as server:
-        served = released.ask(server)
+        served = ask(server)
         assert backends_of(server) <= {"triton", "hopper"}
         assert server.replayed_graphs()
         usage = server.usage()
@@ -55,20 +44,19 @@ def test_v4_flashs_widths_and_formats():
     released.assert_close(served, fp8_cache=True, fp8_inputs=capability >= (8, 9))
 
 
-@pytest.mark.whole_gpu
-def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag(as_an_a100):
+def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag():
     model, flags = released.checkpoint(), (*LOGGED, *LONG_PROMPTS)
-    with SglangServer(model, *flags, gpu=True, stock=True, env=as_an_a100) as server:
-        served = released.ask(server)
+    with SglangServer(model, *flags, gpu=True, stock=True, env=a100_variables()) as server:
+        served = ask(server)
         assert backends_of(server) == {"triton"}
         assert server.replayed_graphs()
     released.assert_close(served)
 
 
-def test_v32s_block_fp8_experts_on_an_a100s_path(as_an_a100):
+def test_v32s_block_fp8_experts_on_an_a100s_path():
     family = "deepseek_v32"
     model, flags = sparse_mla.checkpoint(family, block_fp8=True), (*test_sparse_mla.FLAGS, *LOGGED)
-    with SglangServer(model, *flags, gpu=True, stock=True, env=as_an_a100) as server:
+    with SglangServer(model, *flags, gpu=True, stock=True, env=a100_variables()) as server:
         served = test_sparse_mla.answers(server, family)
         assert ("routed_experts", "triton") in server.usage()
         assert server.replayed_graphs()

@@ -1,14 +1,13 @@
 """GLM-5.3-Flash at its released widths on vLLM's stock CUDA platform, in CUDA graphs."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
 from testbed.cases import glm53_released as released
 from testbed.cases.glm53_reference import OPERATORS
-from testbed.cases.sparse_mla_released import ask
+from testbed.cases.released_widths import ask
 from testbed.vllm_engine import DEFAULTS, serve
+from tests.support.older_gpu import a100_variables
 from tests.vllm_plugin.test_glm53 import BACKEND
 
 pytestmark = [
@@ -40,14 +39,8 @@ def test_on_the_fastest_kernels(cache_dtype):
     assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= usage
 
 
-def test_on_an_a100s_path_with_no_backend_flag(cache_dtype, tmp_path):
-    env = {}
-    if torch.cuda.get_device_capability() >= (8, 9):
-        if not find_spec("as_older_gpu"):
-            pytest.skip("needs an older GPU's code path")
-        # The driver compiles Marlin for this GPU, and keeps it only in a cache this large.
-        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_MAXSIZE": "4000000000"}
-    answers, usage, log = served("--kv-cache-dtype", cache_dtype, env=env)
+def test_on_an_a100s_path_with_no_backend_flag(cache_dtype):
+    answers, usage, log = served("--kv-cache-dtype", cache_dtype, env=a100_variables())
     released.assert_close(answers, cache_dtype == "fp8", fp8_inputs=False)  # Marlin's are 16-bit
     assert {backend for _, backend in usage} == {"triton"}
     assert f"using --attention-backend {BACKEND}, because" in log

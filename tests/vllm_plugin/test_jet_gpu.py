@@ -1,12 +1,10 @@
 """Jet-Nemotron at the 2B's widths on vLLM's stock CUDA platform, in CUDA graphs."""
 
-from importlib.util import find_spec
-
 import pytest
-import torch
 
 from testbed.cases import jet_nemotron as jet
 from testbed.vllm_engine import Engine
+from tests.support.older_gpu import a100_variables
 from tests.support.tensors import needs_hopper
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
@@ -50,13 +48,9 @@ def test_with_no_memory_flag_on_hopper(tmp_path):
 
 
 def test_on_an_a100s_code_path(tmp_path, monkeypatch):
-    if torch.cuda.get_device_capability() >= (8, 9):
-        if not find_spec("as_older_gpu"):
-            pytest.skip("needs an older GPU's code path")
-        monkeypatch.setenv("AS_SM", "80")  # the engine's interpreter reads it as it starts
-    caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
-    env = {cache: str(tmp_path / cache) for cache in caches}
-    folder = jet.write_2b_widths(tmp_path / "model")
-    with Engine(folder, env=env, max_model_len=2048, max_num_seqs=8, **ATTENTION) as engine:
+    for name, value in a100_variables().items():
+        monkeypatch.setenv(name, value)  # the engine's interpreter reads AS_SM as it starts
+    folder = jet.write_2b_widths(tmp_path)
+    with Engine(folder, max_model_len=2048, max_num_seqs=8, **ATTENTION) as engine:
         answers = answers_on("triton", engine)
     print("error:", jet.assert_reproduces_in_bf16(answers, folder, "cuda"))

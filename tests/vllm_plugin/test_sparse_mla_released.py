@@ -1,12 +1,12 @@
 """DeepSeek V3.2 and GLM-5.2-FP8 at their released widths, served as their users would."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
 from testbed.cases import sparse_mla_released as released
+from testbed.cases.released_widths import ask
 from testbed.vllm_engine import serve
+from tests.support.older_gpu import a100_variables
 from tests.vllm_plugin.test_sparse_mla import BACKEND
 from tests.vllm_plugin.test_sparse_mla_gpu import assert_ran_in_graphs
 
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.parametrize("name",
 @pytest.mark.whole_gpu
 def test_with_no_memory_flag(name):
     with serve(released.checkpoint(name), "--attention-backend", BACKEND, defaults={}) as server:
-        answers = released.ask(server)
+        answers = ask(server)
         assert_ran_in_graphs(server)
         log, usage = server.log(), server.usage()
     released.assert_close(name, answers)
@@ -25,16 +25,10 @@ def test_with_no_memory_flag(name):
     assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= usage
 
 
-def test_on_an_a100s_path_with_no_backend_flag(name, tmp_path):
-    env = {}
-    if torch.cuda.get_device_capability() >= (8, 9):
-        if not find_spec("as_older_gpu"):
-            pytest.skip("needs an older GPU's code path")
-        # The driver compiles Marlin for this GPU, and keeps it only in a cache this large.
-        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_MAXSIZE": "4000000000"}
+def test_on_an_a100s_path_with_no_backend_flag(name):
     flags = ("--max-model-len", 8192, "--max-num-batched-tokens", 2048)
-    with serve(released.checkpoint(name), *flags, env=env) as server:
-        answers = released.ask(server)
+    with serve(released.checkpoint(name), *flags, env=a100_variables()) as server:
+        answers = ask(server)
         assert_ran_in_graphs(server)
         assert {backend for _, backend in server.usage()} == {"triton"}
         assert f"using --attention-backend {BACKEND}, because" in server.log()

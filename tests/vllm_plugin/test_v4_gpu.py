@@ -1,14 +1,14 @@
 """DeepSeek V4 on vLLM's stock CUDA platform, on our kernels and in CUDA graphs."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
 from testbed.cases import deepseek_v4_reference as reference
 from testbed.cases import deepseek_v4_released as released
 from testbed.cases.deepseek_v4 import checkpoint
+from testbed.cases.released_widths import ask
 from testbed.vllm_engine import Engine, serve
+from tests.support.older_gpu import a100_variables
 from tests.vllm_plugin.test_sparse_mla_gpu import NEW_TOKENS, PROMPTS
 from tests.vllm_plugin.test_v4 import BACKEND, CHUNK, OPERATORS
 
@@ -45,7 +45,7 @@ def test_the_tiny_model_in_padded_graphs(cache_dtype, graphs):
 def test_v4_flashs_widths_and_formats_with_no_memory_flag():
     flags = ("--attention-backend", BACKEND, "--kv-cache-dtype", "fp8")
     with serve(released.checkpoint(), *flags, defaults={}) as server:
-        answers = released.ask(server)
+        answers = ask(server)
         assert_ran_in_graphs(server)
         usage = server.usage()
     capability = torch.cuda.get_device_capability()
@@ -53,16 +53,9 @@ def test_v4_flashs_widths_and_formats_with_no_memory_flag():
     assert ("indexer_topk", "hopper" if capability == (9, 0) else "triton") in usage
 
 
-@pytest.mark.whole_gpu
-def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag(tmp_path):
-    env = {}
-    if torch.cuda.get_device_capability() >= (8, 9):
-        if not find_spec("as_older_gpu"):
-            pytest.skip("needs an older GPU's code path")
-        # The driver compiles Marlin for this GPU, and keeps it only in a cache this large.
-        env = {"AS_SM": "80", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_MAXSIZE": "4000000000"}
-    with serve(released.checkpoint(), *SIZES, *ROOM, env=env) as server:
-        answers = released.ask(server)
+def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag():
+    with serve(released.checkpoint(), *SIZES, *ROOM, env=a100_variables()) as server:
+        answers = ask(server)
         assert_ran_in_graphs(server)
         assert {backend for _, backend in server.usage()} == {"triton"}
         assert f"using --attention-backend {BACKEND}, because" in server.log()
