@@ -75,13 +75,13 @@ if triton_version():
     _LEAST_AMAX, _NAN = tl.constexpr(_SMALLEST_AMAX), tl.constexpr(_NAN_SCALE)
 
     @triton.jit
-    def _locate_parts(cache, rows):
+    def locate_parts(cache, rows):
         index = rows.index.to(tl.int64)
         scales = rows.page + cache.PAGE_SIZE * _VALUES_SIZE
         return rows.page + index * _VALUES_SIZE, scales + index * _SCALES_SIZE
 
     @triton.jit
-    def _scale_of(exponent):
+    def scale_of(exponent):
         """Two bytes stand for no normal float32: 0 for 2⁻¹²⁷, and 255 for NaN."""
         special = (exponent == 0) | (exponent == _NAN)
         return ((exponent << 23) | tl.where(special, 1 << 22, 0)).to(tl.float32, bitcast=True)
@@ -90,12 +90,12 @@ if triton_version():
     def _load_values(cache, rows, FIRST: tl.constexpr, WIDTH: tl.constexpr, dtype: tl.constexpr):
         """With their scale: an e4m3 value times a power of two is exact in bfloat16."""
         tl.static_assert(WIDTH == _GROUP)
-        start, scales = _locate_parts(cache, rows)
+        start, scales = locate_parts(cache, rows)
         if FIRST < _ROPE_AT:
             # Four scales at a time, since an asynchronous copy moves no less.
             words = scales.to(tl.pointer_type(tl.int32)) + FIRST // _GROUP // 4
             word = tl.load(words, mask=rows.valid, other=0)
-            scale = _scale_of((word >> (FIRST // _GROUP % 4 * 8)) & 0xFF)
+            scale = scale_of((word >> (FIRST // _GROUP % 4 * 8)) & 0xFF)
             codes, valid = (start + FIRST)[:, None], rows.valid[:, None]
             if cache.NATIVE_E4M3:
                 codes = tl.load(codes + tl.arange(0, WIDTH)[None, :], mask=valid, other=0)
@@ -111,7 +111,7 @@ if triton_version():
 
     @triton.jit
     def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
-        start, scales = _locate_parts(cache, row)
+        start, scales = locate_parts(cache, row)
         groups, lanes = tl.arange(0, _SCALES_SIZE), tl.arange(0, _GROUP)
         is_fp8 = groups < _ROPE_AT // _GROUP
         dims = groups[:, None] * _GROUP + lanes[None, :]
@@ -120,7 +120,7 @@ if triton_version():
         amax = tl.max(tl.where(values != values, float("inf"), tl.abs(values)), 1)
         scale = power_of_two_scale(tl.maximum(amax, _LEAST_AMAX))
         exponents = tl.where(amax == float("inf"), _NAN, scale.to(tl.int32, bitcast=True) >> 23)
-        codes = encode_e4m3(tl.div_rn(values, _scale_of(exponents)[:, None]), cache.NATIVE_E4M3)
+        codes = encode_e4m3(tl.div_rn(values, scale_of(exponents)[:, None]), cache.NATIVE_E4M3)
         tl.store(start + dims, codes, mask=is_fp8[:, None])
         tl.store(scales + groups, tl.where(is_fp8, exponents, 0).to(tl.uint8))
 

@@ -99,6 +99,9 @@ class Plan:
         if _kind(call) not in self._warm:
             self._launch(call, 0, max(call.columns, 1))
 
+    def _start(self, grid: tuple[int, int], *arguments: Any) -> None:
+        self._attend(grid, *arguments)
+
     def _launch(self, call: AttentionCall, head_blocks: int, split_size: int) -> None:
         q, out = dense_rows(call.q), call.out
         cache, *extra = (kernel_cache(*cache) for cache in call.caches)
@@ -111,7 +114,7 @@ class Plan:
         statistics = call.max_logits, call.lse
         results = Results(out, out.stride(0), out.stride(1), *statistics, partials, sink, heads)
         grid = (tokens * head_blocks, splits)
-        self._attend(grid, queries, cache, results, call.sm_scale, split_size, *extra)
+        self._start(grid, queries, cache, results, call.sm_scale, split_size, *extra)
 
         # An empty grid compiles the merge during warm-up, whatever batch that runs.
         if splits > 1 or _kind(call) not in self._warm:

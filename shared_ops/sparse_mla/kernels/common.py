@@ -30,17 +30,27 @@ class Columns(NamedTuple):
 
 
 @triton.jit
-def program_place(cache, heads, split_size, BLOCK_H: tl.constexpr):
-    """This program's token, its first head, and its columns."""
+def job_place(job, heads, BLOCK_H: tl.constexpr):
+    """The token and the first head of one place along the grid's first axis."""
     # A token's head blocks are neighbours, so they find each other's rows in the L2 cache.
     head_blocks = tl.cdiv(heads, BLOCK_H)
-    token = (tl.program_id(0) // head_blocks).to(tl.int64)
-    first_head = tl.program_id(0) % head_blocks * BLOCK_H
+    return (job // head_blocks).to(tl.int64), job % head_blocks * BLOCK_H
+
+
+@triton.jit
+def program_place(cache, heads, split_size, BLOCK_H: tl.constexpr):
+    """This program's token, its first head, and its columns."""
+    token, first_head = job_place(tl.program_id(0), heads, BLOCK_H)
+    return token, first_head, own_columns(cache, token, split_size)
+
+
+@triton.jit
+def own_columns(cache, token, split_size):
     start = tl.program_id(1) * split_size
     end = tl.minimum(start + split_size, cache.topk)
     if cache.lengths is not None:
         end = tl.minimum(end, tl.load(cache.lengths + token))
-    return token, first_head, Columns(cache.indices + token * cache.indices_stride, start, end)
+    return Columns(cache.indices + token * cache.indices_stride, start, end)
 
 
 @triton.jit
