@@ -16,6 +16,7 @@ SUITES = {
     "sparse_prefill": "Sparse MLA prefill",
     "sparse_decode": "Sparse MLA decode",
     "sparse_fp8": "Sparse MLA over fp8 caches",
+    "sparse_512": "Sparse MLA for DeepSeek V4 and GLM-5.3",
     "indexer": "Indexer: scores and top-k",
     "jet_kernels": "Jet-Nemotron",
     "encoder": "Encoder attention",

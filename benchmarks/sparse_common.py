@@ -1,4 +1,4 @@
-"""What the sparse prefill and decode suites share: the rivals and the result check."""
+"""What the sparse MLA suites share: inputs, the rivals and the result check."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,28 @@ import torch
 
 from benchmarks.harness import Call, MissingRival, assert_near
 from benchmarks.rivals import load_vllm_library, rival_module
-from shared_ops import sparse_mla_attention
+from shared_ops import sparse_mla_attention, write_mla_cache
+from shared_ops.formats import FP8_DSV4, PLAIN, format_named
+from shared_ops.runtime.arithmetic import round_up
 
 _CHECKED_TOKENS = 32
+
+
+def random_values(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def filled_cache(rows: int, page_size: int, kv_format: str, width: int = 512) -> torch.Tensor:
+    """Each page is padded to a multiple of 576 bytes for V4, as the engines do."""
+    if kv_format == PLAIN.name:
+        return random_values(rows // page_size, page_size, width)
+    size = page_size * format_named(kv_format).row_bytes(width, torch.bfloat16)
+    stride = round_up(size, 576) if kv_format == FP8_DSV4.name else size
+    memory = torch.empty(rows // page_size, stride, dtype=torch.uint8, device="cuda")
+    kv, values = memory[:, :size].unflatten(1, (page_size, -1)), random_values(rows, width)
+    slots = torch.arange(rows, device="cuda")
+    write_mla_cache(values[:, :512], values[:, 512:], kv, slots, kv_format=kv_format)
+    return kv
 
 
 def flashmla() -> Any:
@@ -37,6 +56,29 @@ def bf16_rivals(q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor) -> dic
         return module.triton_bf16_mla_sparse_interface(q, kv, indices, scale, 512, width - 512)
 
     return {"FlashMLA": flash, "SGLang Triton": sglang, "vLLM Triton": vllm}
+
+
+def flashmla_decode(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    scale: float,
+    extra_kv: torch.Tensor | None = None,
+    extra_indices: torch.Tensor | None = None,
+) -> Call:
+    """Over fp8 pages. It takes 64 or 128 heads: neither that padding nor its schedule is timed."""
+    padded = torch.nn.functional.pad(q, (0, 0, 0, max(0, 64 - q.shape[1])))[:, None]
+    extra_kv = None if extra_kv is None else extra_kv[:, :, None]
+    schedule = [None, None]
+
+    def call() -> Any:
+        out, _, *schedule[:] = flashmla().sparse_decode_fwd(
+            padded, kv[:, :, None], indices, None, None, *schedule,
+            extra_kv, extra_indices, None, 512, scale, None, False,
+        )  # fmt: skip
+        return out
+
+    return call
 
 
 def result_check(

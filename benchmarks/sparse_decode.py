@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import torch
 
-from benchmarks.harness import Call, Case
-from benchmarks.sparse_common import bf16_rivals, flashmla, result_check
+from benchmarks.harness import Case
+from benchmarks.sparse_common import bf16_rivals, flashmla_decode, result_check
 from shared_ops import sparse_mla_attention, write_mla_cache
 
 CONTEXT, TOPK, PAGE_SIZE, WIDTH = 16384, 2048, 64, 576
@@ -33,28 +32,17 @@ def _inputs(batch: int, heads: int, kv_format: str, context: int) -> tuple[torch
     return q, kv, picks.int()[:, None]
 
 
-def _flashmla_fp8(q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor) -> Call:
-    # It takes 64 or 128 heads. Neither the padding nor its schedule is timed.
-    padded = torch.nn.functional.pad(q, (0, 0, 0, max(0, 64 - q.shape[1])))[:, None]
-    schedule = [None, None]
-
-    def call() -> Any:
-        out, _, *schedule[:] = flashmla().sparse_decode_fwd(
-            padded, kv[:, :, None], indices, None, None, *schedule,
-            None, None, None, 512, SCALE, None, False,
-        )  # fmt: skip
-        return out
-
-    return call
-
-
 def decode_case(batch: int, heads: int, kv_format: str, context: int = CONTEXT) -> Case:
     q, kv, indices = _inputs(batch, heads, kv_format, context)
     fp8 = kv_format != "plain"
+    if fp8:
+        rivals = {"FlashMLA": flashmla_decode(q, kv, indices, SCALE)}
+    else:
+        rivals = bf16_rivals(q, kv, indices)
     return Case(
         name=f"{'fp8' if fp8 else 'bf16'}, batch {batch}, {heads} heads",
         ours=lambda: sparse_mla_attention(q, kv, indices, SCALE, kv_format=kv_format),
-        rivals={"FlashMLA": _flashmla_fp8(q, kv, indices)} if fp8 else bf16_rivals(q, kv, indices),
+        rivals=rivals,
         check=result_check(q, kv, indices, kv_format),
         flops=2 * batch * heads * TOPK * (WIDTH + 512),
         memory_bytes=batch * TOPK * kv[0, 0].nbytes + q.nbytes * (1 + 512 / WIDTH),
