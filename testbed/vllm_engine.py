@@ -212,7 +212,10 @@ def _run_engine(pipe, log_path, environment, setup, options):
         if setup is not None:
             setup()
         from vllm import LLM
+        from vllm.model_executor.models import registry
 
+        if ON_GPU:  # as vllm_preload.py does for the forked engines
+            registry._run_in_subprocess = lambda inspect: inspect()
         llm = LLM(**options)
     except Exception:
         pipe.send((traceback.format_exc(), None))

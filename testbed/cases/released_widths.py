@@ -38,7 +38,8 @@ def assert_close(answers, exact, coarse, dense):
 
     Prefill and decode are judged apart, so that neither hides in the other's mean.
     """
-    with FileLock(kept_folder("reference") / "lock"):  # each takes up to 10 GB of the GPU
+    # Each takes up to 10 GB of the GPU, so one runs at a time for each family.
+    with FileLock(kept_folder("references") / exact.__module__):
         references = [logprobs_in_chunks(load(), answers) for load in (exact, coarse, dense)]
         gc.collect()
         torch.cuda.empty_cache()

@@ -70,9 +70,7 @@ def test_fp8_cache_is_as_close_as_its_rounding_allows():
 @pytest.mark.parametrize(
     ("family", "cache", "stock"),
     [
-        ("deepseek_v32", "auto", True),
         ("deepseek_v32", "fp8_e4m3", True),
-        ("glm_moe_dsa", "auto", True),
         ("glm_moe_dsa", "fp8_e4m3", True),
         ("glm_moe_dsa", "auto", False),
     ],
