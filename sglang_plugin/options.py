@@ -23,7 +23,8 @@ def may_be_on(*fields: str) -> bool:
     """In a worker, whether one of these is set. `twinhull doctor` tries every hook."""
     if (server_args := published_args()) is None:
         return True
-    return any(getattr(current(server_args), field) for field in fields)
+    values = (getattr(current(server_args), field) for field in fields)
+    return any(value and value != "null" for value in values)
 
 
 def model_config(server_args: Any) -> Any:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from sglang_plugin import options
-from sglang_plugin.compat import lora, sparse_features, sparse_mla
+from sglang_plugin.compat import lora, pages, sparse_features, sparse_mla
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
 from sglang_plugin.sparse_mla import speculation
 from sglang_plugin.sparse_mla.allowed import Allowed
+from shared_ops.runtime.settings import trusts_pages
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
 
@@ -40,7 +41,7 @@ NEED_STOCK_PLATFORM: tuple[str, ...] = (
 )
 # Only the ways that carry a page's index keys along with its rows.
 _MOVING_PAGES: Allowed = {
-    "hicache_storage_backend": (None, "file", "fast_file", "mooncake", "hf3fs", "nixl"),
+    "hicache_storage_backend": (None, *pages.NAMED_STORES, "hf3fs"),
     "disaggregation_transfer_backend": ("mooncake", "mooncake_tcp", "nixl", "fake"),
     "disaggregation_decode_enable_offload_kvcache": (False,),
     "disaggregation_decode_host_receive_threshold": (1.0,),
@@ -60,6 +61,11 @@ def configure(server_args: Any) -> Allowed:
         from sglang_plugin.sparse_mla.adapters import check_targets
 
         check_targets(args.lora_target_modules, args.device)
+    if args.hicache_storage_backend == "hf3fs" and not trusts_pages():
+        raise ValueError(
+            f"twinhull: {_FLAG} does not support --hicache-storage-backend hf3fs (its keys do not "
+            "name a page's format: set TWINHULL_TRUST_PAGES=on if the store holds no other)"
+        )
     if args.dcp_size > 1:
         apply_hooks(sparse_features.CONTEXT_PARALLEL_HOOKS)
     if args.enable_deterministic_inference:
@@ -89,6 +95,10 @@ def install() -> None:
         apply_hooks(sparse_features.SPECULATION_HOOKS)
     if options.may_be_on(*_LORA):
         apply_hooks(lora.SPARSE_HOOKS)
+    if options.may_be_on("enable_hierarchical_cache") and not trusts_pages():
+        apply_hooks(pages.STORE_HOOKS)
+    if options.may_be_on("disaggregation_mode") and not trusts_pages():
+        apply_hooks(pages.PEER_HOOKS)
 
 
 def create_backend(runner: Any) -> Any:

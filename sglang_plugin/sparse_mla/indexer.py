@@ -17,9 +17,10 @@ from shared_ops.models.sparse.layer import SPLIT_MIN_TOKENS, index_operands, sel
 from shared_ops.models.sparse.ranks import Ranks
 
 
-def stock_rotates(config: Any, is_neox_style: bool) -> bool:
+def stock_rotates(config: Any) -> bool:
     """Whether SGLang's own indexer on CUDA rotates its keys, as pages shared with it must be."""
-    is_fused_without = not is_neox_style and not envs.SGLANG_DISABLE_DSA_INDEXER_FUSION.get()
+    is_interleaved = getattr(config, "indexer_rope_interleave", False)
+    is_fused_without = is_interleaved and not envs.SGLANG_DISABLE_DSA_INDEXER_FUSION.get()
     return bool(getattr(config, "index_apply_hadamard", True)) and not is_fused_without
 
 
@@ -62,7 +63,7 @@ class TwinhullIndexer(nn.Module):
         super().__init__()
         self.widths = index_n_heads * index_head_dim, index_head_dim, index_n_heads
         self.index_topk = index_topk
-        self.rotates = stock_rotates(config, is_neox_style)
+        self.rotates = stock_rotates(config)
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
             return ReplicatedLinear(

@@ -9,6 +9,7 @@ SETTINGS = {
     "TWINHULL_ASCEND_PADDING": ("128", "16"),
     "TWINHULL_ASCEND_EXPONENTIAL": ("exact", "approximate"),
     "TWINHULL_JET_NEMOTRON": ("on", "off"),
+    "TWINHULL_TRUST_PAGES": ("off", "on"),
 }
 
 
@@ -19,3 +20,8 @@ def read_setting(variable: str) -> str:
     if value not in choices:
         raise ValueError(f"{variable} must be one of {', '.join(choices)}; got {value!r}")
     return value
+
+
+def trusts_pages() -> bool:
+    """Whether the user vouches that every store and peer holds pages in this server's format."""
+    return read_setting("TWINHULL_TRUST_PAGES") == "on"

@@ -65,7 +65,12 @@ def test_data_and_expert_parallelism_with_mtp_and_an_idle_rank():
 class TestDeterministicWithHiCacheAndNgrams:
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls, tmp_path_factory):
+    def store(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("pages")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, store):
         flags = (
             *("--enable-deterministic-inference", "--max-total-tokens", 448),
             *("--enable-hierarchical-cache", "--hicache-ratio", 8),
@@ -79,7 +84,7 @@ class TestDeterministicWithHiCacheAndNgrams:
             *("--hicache-storage-backend-extra-config", '{"prefetch_threshold": 64}'),
             *("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 4),
         )
-        env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path_factory.mktemp("pages"))}
+        env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(store)}
         with InterpretedServer(checkpoint(V32), *COMMON, *flags, env=env) as server:
             yield server
 
@@ -119,6 +124,17 @@ class TestDeterministicWithHiCacheAndNgrams:
         self.overwrite(server, seed=2)
         (again,) = server.generate([alone.prompt], reference.NEW_TOKENS)
         assert (again.cached_by_tier["storage"], again.logprobs) == (128, alone.logprobs)
+
+    def test_pages_under_sglangs_own_keys_are_not_read(self, server, alone, store):
+        self.overwrite(server, seed=3)
+        server.flush_cache()
+        pages = list(store.rglob("*.bin"))
+        assert pages
+        for page in pages:
+            assert "-twinhull_rotated" in page.name
+            page.rename(page.with_name(page.name.replace("-twinhull_rotated", "")))
+        (again,) = server.generate([alone.prompt], reference.NEW_TOKENS)
+        assert (again.cached_tokens, again.logprobs) == (0, alone.logprobs)
 
 
 def test_two_adapters_and_the_base_model_in_one_batch(tmp_path):

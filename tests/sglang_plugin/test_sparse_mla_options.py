@@ -50,6 +50,7 @@ def test_the_twinhull_platform_refuses_what_needs_sglangs_kernels(resolve, flags
         (LORA, DETERMINISTIC),
         (f"--tp 2 {LORA}", "--attn-dp-size 2"),
         (HICACHE, "--hicache-storage-backend aibrix"),
+        (HICACHE, "--hicache-storage-backend hf3fs"),
         (DECODER, "--disaggregation-decode-enable-offload-kvcache"),
         (DECODER, "--disaggregation-decode-retraction-backup host_pool"),
         ("", "--enable-lmcache"),
@@ -59,6 +60,12 @@ def test_the_twinhull_platform_refuses_what_needs_sglangs_kernels(resolve, flags
 def test_a_combination_is_refused_by_name(resolve_as_on_cuda, flags, refused):
     with pytest.raises(ValueError, match=f"twinhull_sparse_mla .*does not support.* {refused}"):
         resolve_as_on_cuda(f"{flags} {refused}")
+
+
+def test_a_store_with_bare_keys_is_served_on_trust(resolve_as_on_cuda, monkeypatch):
+    monkeypatch.setenv("TWINHULL_TRUST_PAGES", "on")
+    args = resolve_as_on_cuda(f"{HICACHE} --hicache-storage-backend hf3fs")
+    assert args.hicache_storage_backend == "hf3fs"
 
 
 def test_mtp_needs_its_layer(resolve, resolve_as_on_cuda):

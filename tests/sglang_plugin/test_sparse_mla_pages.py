@@ -1,7 +1,7 @@
 """Index pages are interchangeable with those of SGLang's own indexer on CUDA."""
 
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -92,3 +92,32 @@ def test_the_right_keys_are_selected_from_stock_pages(family, changes, env, rota
     rotated, share = with_runner(folder, share_of_the_right_keys, flags=flags, env=env)
     assert rotated == rotates
     assert share >= 0.9  # fp8 swaps near-ties; unrelated keys would share a sixth
+
+
+def dtype_stated_to_peers(runner):
+    """Also checks that SGLang's decode server then rejects a peer that states the bare dtype."""
+    from sglang.srt.disaggregation.common import conn
+
+    from sglang_plugin.compat.pages import tell_peers_our_format
+
+    args = SimpleNamespace(kv_cache_dtype_str="auto", page_size=PAGE)
+    tell_peers_our_format.wrapper(lambda *_: None, None, args)
+    decoder = SimpleNamespace(prefill_info_table={}, kv_args=args, supported_versions=None)
+    decoder.kv_cache_dtype_str = args.kv_cache_dtype_str
+    reply = Mock(
+        status_code=200, json=lambda: vars(conn.PrefillServerInfo(1, 1, 1, 1, PAGE, "auto", True))
+    )
+    with (
+        patch.object(conn.requests, "get", return_value=reply),
+        patch.object(conn, "negotiate_versions", return_value=(1, 1)),
+        pytest.raises(RuntimeError, match="KV cache dtype mismatch"),
+    ):
+        conn.CommonKVManager.try_ensure_parallel_info(decoder, "127.0.0.1")
+    return args.kv_cache_dtype_str
+
+
+@pytest.mark.parametrize(("env", "keys"), [({}, "unrotated"), ({UNFUSED: "1"}, "rotated")])
+def test_a_peer_must_state_our_page_format(env, keys):
+    folder, flags = checkpoint("glm_moe_dsa"), (*BACKEND, *FLOAT32)
+    stated = with_runner(folder, dtype_stated_to_peers, flags=flags, env=env)
+    assert stated == f"auto (twinhull_{keys})"

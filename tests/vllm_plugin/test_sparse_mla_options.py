@@ -61,6 +61,7 @@ def model_class(config):
             "--enable-lora with data, tensor and expert parallelism",
         ),
         (connector("ExampleConnector"), "--kv-transfer-config with ExampleConnector"),
+        (connector("MooncakeConnector"), "MooncakeConnector (it cannot tell a peer's page format"),
         (connector("NixlConnector", kv_connector_module_path="mine"), "with mine.NixlConnector"),
         (
             connector("MultiConnector", kv_connector_extra_config={"connectors": PARTS}),
@@ -80,6 +81,25 @@ def model_class(config):
 def test_an_unsupported_option_is_refused_by_name(options, named):
     with pytest.raises(ValueError, match=f"{BACKEND} does not support .*{re.escape(named)}"):
         engine_config(attention_backend=BACKEND, **options)
+
+
+def test_stored_pages_have_stock_keys_only_on_trust(monkeypatch):
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core import kv_cache_utils
+
+    def first_key(name="MooncakeStoreConnector", **options):
+        config = engine_config(**connector(name), **options)
+        KVConnectorBase_V1.__init__(SimpleNamespace(), config, None, None)
+        kv_cache_utils.init_none_hash(sha256)
+        return kv_cache_utils.hash_block_tokens(sha256, None, range(64))
+
+    monkeypatch.setattr(choice, "_gap_in_vllm", lambda: None)
+    ours, stock = first_key(attention_backend=BACKEND), first_key()
+    assert kv_cache_utils.get_none_hash_seed() == kv_cache_utils.DEFAULT_NONE_HASH_SEED
+    assert ours != stock
+    monkeypatch.setenv("TWINHULL_TRUST_PAGES", "on")
+    assert first_key("MooncakeConnector", attention_backend=BACKEND) == stock
 
 
 def test_another_family_gets_no_serving_feature(monkeypatch):

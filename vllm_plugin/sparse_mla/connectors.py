@@ -7,6 +7,8 @@ rows, which an index page does not have. A restored prefix would then select fro
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from shared_ops.runtime.settings import trusts_pages
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -21,6 +23,10 @@ WHOLE_PAGE_CONNECTORS = (
 )
 # vLLM's own index cache has no other. Between unequal sizes a connector would cut pages up.
 PAGE_SIZE = 64
+_UNCHECKED_PEER = (
+    "it cannot tell a peer's page format: set TWINHULL_TRUST_PAGES=on if no peer is stock vLLM on "
+    "sm100"
+)
 
 
 def is_requested(config: "VllmConfig") -> bool:
@@ -35,8 +41,11 @@ def unsupported(config: "VllmConfig") -> list[str]:
     cache, refused = config.cache_config, []
     if config.kv_transfer_config is not None:
         served = f"use {', '.join(WHOLE_PAGE_CONNECTORS)} or a MultiConnector of those"
-        others = _other_connectors(vars(config.kv_transfer_config))
-        refused += [f"--kv-transfer-config with {name} ({served})" for name in others]
+        for name in _names(vars(config.kv_transfer_config)):
+            if name not in WHOLE_PAGE_CONNECTORS:
+                refused.append(f"--kv-transfer-config with {name} ({served})")
+            elif name == "MooncakeConnector" and not trusts_pages():
+                refused.append(f"--kv-transfer-config with {name} ({_UNCHECKED_PEER})")
     if cache.kv_offloading_size is not None and cache.kv_offloading_backend != "native":
         refused.append(f"--kv-offloading-backend {cache.kv_offloading_backend} (use native)")
     if cache.block_size != PAGE_SIZE:
@@ -44,12 +53,12 @@ def unsupported(config: "VllmConfig") -> list[str]:
     return refused
 
 
-def _other_connectors(transfer: dict[str, Any]) -> Iterator[str]:
+def _names(transfer: dict[str, Any]) -> Iterator[str]:
     name = transfer.get("kv_connector")
     if module := transfer.get("kv_connector_module_path"):
         yield f"{module}.{name}"
     elif name == "MultiConnector":
         for part in transfer.get("kv_connector_extra_config", {}).get("connectors", ()):
-            yield from _other_connectors(part)
-    elif name is not None and name not in WHOLE_PAGE_CONNECTORS:
+            yield from _names(part)
+    elif name is not None:
         yield name

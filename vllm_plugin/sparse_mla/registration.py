@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 
 from vllm_plugin import names
-from vllm_plugin.compat import sparse_mla
+from vllm_plugin.compat import pages, sparse_mla
 from vllm_plugin.sparse_mla import options
 
 
@@ -20,5 +20,7 @@ def register() -> str | None:
     resolve_name("vllm_plugin.v4.config:register")()
     sparse_mla.USE_OUR_MODEL.apply()
     sparse_mla.CONFIGURE.apply()
+    for patch in pages.PATCHES:
+        patch.apply()
     refusal = options.platform_refusal()
     return refusal and f"it does not support {refusal}"
