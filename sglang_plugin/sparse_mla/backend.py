@@ -6,35 +6,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_spec
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
+from sglang_plugin.sparse_mla.base import TokenMapBackend
 from sglang_plugin.sparse_mla.indexer import warm_up_glue
 from shared_ops.formats.index_page import SCALE_BYTES
-from shared_ops.models.sparse.chunks import Chunk, long_chunks
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_indexer
 
 
-class SparseMlaBackend(AttentionBackend):
-    """Runs on SGLang's own DSA pool, which accounts for the index keys and moves them.
-
-    `drafted` is how many tokens of a decode step's requests lie past their `seq_lens`.
-    """
-
-    forward_metadata: TokenMap
-    chunks: list[Chunk]
-    plans_padded_extend_rows = True
+class SparseMlaBackend(TokenMapBackend):
+    """Runs on SGLang's own DSA pool, which accounts for the index keys and moves them."""
 
     def __init__(self, runner: Any, drafted: int = 0) -> None:
-        super().__init__()
+        pool = runner.token_to_kv_pool
+        super().__init__(runner, pool.index_page_size)
         self.drafted = drafted
-        self.req_to_token_pool = runner.req_to_token_pool
-        self.token_to_kv_pool = pool = runner.token_to_kv_pool
-        self.runner_ids = runner.runner_ids
         kv_format = "fp8_ds_mla" if pool.dsa_kv_cache_store_fp8 else "plain"
         batch_invariant = get_exec().deterministic.enable_deterministic_inference
         self.attention = LatentAttention(pool.kv_lora_rank, kv_format, batch_invariant)
-        self.context_length = runner.model_config.context_len
         self._warm_up(runner.model_config)
         warm_up_glue(runner.model, runner.model_config.dtype)
 
@@ -42,53 +32,14 @@ class SparseMlaBackend(AttentionBackend):
         config, pool = model.hf_config, self.token_to_kv_pool
         rows = torch.zeros_like(self._latent_cache(pool.start_layer)[:1])
         warm_up_attention(config, model.dtype, rows, self.attention, self._heads(config))
-        page = (1, pool.index_page_size, pool.index_head_dim + SCALE_BYTES)
+        page = (1, self.page_size, pool.index_head_dim + SCALE_BYTES)
         warm_up_indexer(config, model.dtype, rows.new_zeros(page, dtype=torch.uint8), as_slots=True)
 
     def _heads(self, config: Any) -> int:
         return config.num_attention_heads // get_parallel().attn_tp_size
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
-        if not forward_batch.forward_mode.is_idle():
-            self._map_tokens(forward_batch, int(forward_batch.seq_lens_cpu.max()))
-        if forward_batch.forward_mode.is_extend_without_speculative():
-            counts = forward_batch.extend_seq_lens_cpu
-            mapped, page_size = self.forward_metadata, self.token_to_kv_pool.index_page_size
-            self.chunks = long_chunks(counts, mapped.block_table, page_size, mapped.max_keys)
-
-    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        self._map_tokens(forward_batch, self.context_length)
-
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """Nothing to allocate: the graph rebuilds the token map from the runner's own buffers."""
-
-    def get_cuda_graph_seq_len_fill_value(self) -> int:
-        return 1
-
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
         """A chain of drafts needs no mask, so nothing here waits for them."""
-
-    def _map_tokens(self, batch: Any, longest: int) -> None:
-        is_verifying = batch.forward_mode.is_target_verify()
-        drafted = get_spec().speculative_num_draft_tokens if is_verifying else self.drafted
-        max_keys, page_size = longest + drafted, self.token_to_kv_pool.index_page_size
-        page_starts = self.req_to_token_pool.req_to_token[:, :max_keys:page_size]
-        block_table = page_starts[batch.req_pool_indices] // page_size
-        count = len(block_table) * drafted if is_verifying else len(batch.positions)
-        tokens = torch.arange(count, dtype=torch.int32, device=block_table.device)
-        if is_verifying:
-            request_ids = tokens // drafted
-            key_counts = (batch.seq_lens[:, None] + tokens[:drafted] + 1).flatten()
-        elif batch.forward_mode.is_decode():
-            request_ids = tokens
-            key_counts = batch.seq_lens + drafted if drafted else batch.seq_lens
-        else:
-            ends = batch.extend_seq_lens.cumsum(0)
-            request_ids = torch.searchsorted(ends, tokens, right=True, out_int32=True)
-            request_ids.masked_fill_(request_ids == len(ends), -1)
-            key_counts = batch.positions + 1
-        self.forward_metadata = TokenMap(block_table, request_ids, key_counts.int(), max_keys)
-        self.chunks = []
 
     def token_map(self, count: int) -> TokenMap:
         """For `count` tokens: SGLang may pad a draft's batch after it has been mapped."""
@@ -105,7 +56,7 @@ class SparseMlaBackend(AttentionBackend):
         """Each request's last selection, for the next draft. A decode server takes positions."""
         if get_disagg().disaggregation_mode != "prefill":
             return slots
-        page_size = self.token_to_kv_pool.index_page_size
+        page_size = self.page_size
         # Stable, since a page that the request holds may recur in the stale end of its row.
         pages, order = self.forward_metadata.block_table.sort(stable=True)
         found = order.gather(1, torch.searchsorted(pages, slots // page_size))
@@ -118,7 +69,7 @@ class SparseMlaBackend(AttentionBackend):
 
     def index_cache(self, layer_id: int) -> torch.Tensor:
         pool = self.token_to_kv_pool
-        return pool.get_index_k_with_scale_buffer(layer_id).unflatten(1, (pool.index_page_size, -1))
+        return pool.get_index_k_with_scale_buffer(layer_id).unflatten(1, (self.page_size, -1))
 
     def forward_extend(
         self,

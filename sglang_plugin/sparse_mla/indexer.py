@@ -33,37 +33,23 @@ def warm_up_glue(model: nn.Module, dtype: torch.dtype) -> None:
         index_operands(q, k, weights, positions, layer.k_norm, layer.rotary_emb, layer.rotates)
 
 
-class TwinhullIndexer(nn.Module):
-    """Takes the arguments and parameter names of SGLang's `Indexer`.
-
-    It leaves out that class's constant score scales, which do not change the order of the scores.
-    """
+class IndexerWeights(nn.Module):
+    """The projections and the key norm, under the names that SGLang's indexers give them."""
 
     def __init__(
         self,
         *,
         hidden_size: int,
+        q_lora_rank: int,
         index_n_heads: int,
         index_head_dim: int,
-        rope_head_dim: int,
-        index_topk: int,
-        q_lora_rank: int,
-        max_position_embeddings: int,
-        rope_theta: float,
-        rope_scaling: dict[str, Any] | None,
-        is_neox_style: bool,
-        prefix: str,
-        quant_config: Any,
         config: Any,
-        layer_id: int,
-        scale_fmt: str,
-        block_size: int,
-        alt_stream: Any,
+        quant_config: Any,
+        prefix: str,
+        **for_stock_kernels: Any,
     ) -> None:
         super().__init__()
         self.widths = index_n_heads * index_head_dim, index_head_dim, index_n_heads
-        self.index_topk = index_topk
-        self.rotates = stock_rotates(config)
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
             return ReplicatedLinear(
@@ -75,6 +61,33 @@ class TwinhullIndexer(nn.Module):
         self.wk = linear("wk", hidden_size, index_head_dim, key_quantization)
         self.weights_proj = linear("weights_proj", hidden_size, index_n_heads, None)
         self.k_norm = LayerNorm(index_head_dim, eps=INNER_NORM_EPS, dtype=torch.float32)
+
+    def project(self, x: torch.Tensor, q_lora: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The queries, the keys before their norm, and the heads' weights."""
+        return self.wq_b(q_lora)[0], self.wk(x)[0], self.weights_proj(x)[0]
+
+
+class TwinhullIndexer(IndexerWeights):
+    """Takes the arguments and parameter names of SGLang's `Indexer`.
+
+    It leaves out that class's constant score scales, which do not change the order of the scores.
+    """
+
+    def __init__(
+        self,
+        *,
+        rope_head_dim: int,
+        index_topk: int,
+        max_position_embeddings: int,
+        rope_theta: float,
+        rope_scaling: dict[str, Any] | None,
+        is_neox_style: bool,
+        config: Any,
+        **of_the_weights: Any,
+    ) -> None:
+        super().__init__(config=config, **of_the_weights)
+        self.index_topk = index_topk
+        self.rotates = stock_rotates(config)
         self.rotary_emb = get_rope_wrapper(
             rope_head_dim,
             rotary_dim=rope_head_dim,
@@ -97,7 +110,7 @@ class TwinhullIndexer(nn.Module):
         """Caches this batch's keys. Returns int32 [tokens, top-k] cache slots, padded with -1."""
         if forward_batch.forward_mode.is_idle():
             return x.new_full((len(x), self.index_topk), -1, dtype=torch.int32)
-        q, k, weights = self.wq_b(q_lora)[0], self.wk(x)[0], self.weights_proj(x)[0]
+        q, k, weights = self.project(x, q_lora)
         backend, slots = get_attn_backend(), forward_batch.out_cache_loc
         return select_keys(
             *index_operands(q, k, weights, positions, self.k_norm, self.rotary_emb, self.rotates),

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 
+from sglang_plugin.sparse_mla.base import MappingBackend, token_requests
 from shared_ops import PoolState
 from shared_ops.models.v4.caches import Caches, Pages, Pooled
 from shared_ops.runtime.dispatch import kernel_refusal
@@ -20,17 +20,13 @@ class Step(NamedTuple):
     request_slots: torch.Tensor  # one column
 
 
-class V4Backend(AttentionBackend):
+class V4Backend(MappingBackend):
     """Holds each step's tables. The model's layers attend by themselves, on `caches`."""
 
     forward_metadata: Step
 
     def __init__(self, runner: Any) -> None:
-        super().__init__()
-        self.req_to_token_pool = runner.req_to_token_pool
-        self.token_to_kv_pool = runner.token_to_kv_pool
-        self.runner_ids = runner.runner_ids
-        self.context_length = runner.model_config.context_len
+        super().__init__(runner, runner.token_to_kv_pool.page_size)
         device = self.req_to_token_pool.req_to_token.device
         if device.type == "cuda" and not kernel_refusal(device):
             self.warm_up(runner.model)
@@ -43,31 +39,14 @@ class V4Backend(AttentionBackend):
         for layer in model.layers.values():
             layer.attn.warm_up(self.caches(layer.attn.layer_id))
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
-        self._map_tokens(forward_batch, int(forward_batch.seq_lens_cpu.max()))
-
-    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        self._map_tokens(forward_batch, self.context_length)
-
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """Nothing to allocate: the graph rebuilds the tables from the runner's own buffers."""
-
-    def get_cuda_graph_seq_len_fill_value(self) -> int:
-        return 1
-
-    def _map_tokens(self, batch: Any, max_length: int) -> None:
-        slots = batch.out_cache_loc
-        request_ids = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-        if not batch.forward_mode.is_decode():
-            ends = batch.extend_seq_lens.cumsum(0)
-            request_ids = torch.searchsorted(ends, request_ids, right=True, out_int32=True)
+    def _map_tokens(self, batch: Any, longest: int) -> None:
         # SGLang gives slot 0 to padding, whose request slot may be a running request's.
-        self._set_step(batch.req_pool_indices, request_ids.masked_fill_(slots == 0, -1), max_length)
+        requests = token_requests(batch).masked_fill_(batch.out_cache_loc == 0, -1)
+        self._set_step(batch.req_pool_indices, requests, longest)
 
     def _set_step(self, requests: torch.Tensor, request_ids: torch.Tensor, max_length: int) -> None:
-        pool, size = self.token_to_kv_pool, self.token_to_kv_pool.page_size
-        page_starts = self.req_to_token_pool.req_to_token[:, :max_length:size][requests]
-        window_starts = pool.translate_loc_from_full_to_swa(page_starts).int()
+        page_starts, size = self._page_starts(requests, max_length), self.page_size
+        window_starts = self.token_to_kv_pool.translate_loc_from_full_to_swa(page_starts).int()
         tables = page_starts // size, window_starts // size, requests.int()[:, None]
         self.forward_metadata = Step(request_ids, max_length, *tables)
 

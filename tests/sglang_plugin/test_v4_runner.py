@@ -79,7 +79,10 @@ def bytes_written_by_a_graphs_step(runner):
         before = [buffer.clone() for buffer in buffers]
         backend.warm_up(runner.model)
         batch = SimpleNamespace(
-            forward_mode=ForwardMode.DECODE, req_pool_indices=request, out_cache_loc=slot
+            forward_mode=ForwardMode.DECODE,
+            req_pool_indices=request,
+            out_cache_loc=slot,
+            positions=position,
         )
         backend.init_forward_metadata_in_graph(batch)
         with forward_context(ForwardContext(attn_backend=backend)), torch.inference_mode():
