@@ -1,9 +1,6 @@
 """GLM-5.3-Flash's `Glue` for the sparse MLA flag: what it accepts, and what it puts in place."""
 
-from importlib.util import find_spec
 from typing import Any
-
-import torch
 
 from sglang_plugin import options
 from sglang_plugin.compat import glm53 as compat
@@ -13,7 +10,6 @@ from sglang_plugin.glm53.config import settle_config as settle_config
 from sglang_plugin.sparse_mla.allowed import Allowed
 from shared_ops.models.families import GLM_53_FLASH
 from shared_ops.models.glm53.config import stages_without_both_kinds
-from shared_ops.runtime.devices import gpu_of
 
 _NAME = GLM_53_FLASH.name
 
@@ -31,12 +27,8 @@ _ALLOWED_OPTIONS: Allowed = {
 }
 
 
-def reason_stock_cannot_run() -> str | None:
-    if (arch := gpu_of(torch.device("cuda")).arch) < 90:
-        return f"SGLang's own kernels for {_NAME} need sm90 or newer, and this GPU is sm{arch}"
-    if not find_spec("deep_gemm"):
-        return f"SGLang's own indexer for {_NAME} needs DeepGEMM, which is not installed"
-    return None
+def stock_needs_deep_gemm(arch: int) -> bool:
+    return True
 
 
 def configure(server_args: Any) -> Allowed:

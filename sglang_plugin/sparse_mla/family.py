@@ -50,6 +50,12 @@ _MOVING_PAGES: Allowed = {
 }
 
 
+def stock_needs_deep_gemm(arch: int) -> bool:
+    from sglang.srt.environ import envs
+
+    return not envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get()
+
+
 def configure(server_args: Any) -> Allowed:
     args = options.current(server_args)
     if active_device():

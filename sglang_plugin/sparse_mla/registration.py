@@ -3,6 +3,7 @@
 import json
 from copy import deepcopy
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
 import torch
@@ -16,6 +17,7 @@ from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
 from sglang_plugin.sparse_mla.allowed import Allowed, allowed_options
 from shared_ops.models.families import FAMILIES, Family, family_of
+from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.log import warn_once
 
 _FLAG = f"--attention-backend {SPARSE_MLA_BACKEND}"
@@ -30,11 +32,10 @@ GLUE = {
 
 
 class Glue(Protocol):
-    """What a family adds to the flag. Importing its module must import little.
+    """What a family adds to the flag. Importing its module must import little."""
 
-    It may also have `reason_stock_cannot_run() -> str | None`, which is asked on SGLang's own CUDA
-    platform. With a reason, the flag is the default there.
-    """
+    def stock_needs_deep_gemm(self, arch: int) -> bool:
+        """Whether SGLang's own indexer for it calls DeepGEMM on such a GPU."""
 
     def configure(self, server_args: Any) -> Allowed:
         """In the launcher: set its defaults, and return its changes to `allowed_options`."""
@@ -66,12 +67,18 @@ def request(server_args: Any) -> str | None:
 
 
 def _stock_cannot_run(server_args: Any, family: Family) -> bool:
-    if options.current(server_args).device != "cuda" or torch.version.hip:
+    args = options.current(server_args)
+    names_stock_kernels = args.dsa_prefill_backend or args.dsa_decode_backend
+    if args.device != "cuda" or torch.version.hip or names_stock_kernels:
         return False
-    ask = getattr(_glue(family.model_type), "reason_stock_cannot_run", lambda: None)
-    if reason := ask():
-        warn_once(f"choosing {_FLAG}: {reason}")
-    return bool(reason)
+    if (arch := gpu_of(torch.device("cuda")).arch) < 90:
+        reason = f"kernels for {family.name} need sm90 or newer, and this GPU is sm{arch}"
+    elif _glue(family.model_type).stock_needs_deep_gemm(arch) and not find_spec("deep_gemm"):
+        reason = f"indexer for {family.name} needs DeepGEMM, which is not installed"
+    else:
+        return False
+    warn_once(f"choosing {_FLAG}: SGLang's own {reason}")
+    return True
 
 
 def _served_family(config: Any) -> Family | None:

@@ -1,10 +1,8 @@
 """DeepSeek V4's `Glue` for the sparse MLA flag: what it accepts, and what it puts in place."""
 
 import json
-from importlib.util import find_spec
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.model_overrides.deepseek_v4 import (
     DSV4_DEFAULT_SWA_FULL_TOKENS_RATIO,
     DSV4_PAGE_SIZE,
@@ -18,7 +16,6 @@ from sglang_plugin.compat.v4 import FRONTEND_HOOKS, LAUNCHER_HOOKS, WORKER_HOOKS
 from sglang_plugin.experts import registration as experts
 from sglang_plugin.sparse_mla.allowed import Allowed
 from shared_ops.models.families import DEEPSEEK_V4
-from shared_ops.runtime.devices import gpu_of
 
 _NAME = DEEPSEEK_V4.name
 
@@ -67,13 +64,8 @@ _POOL_VARIABLES = {
 _V4_DEFAULTS = {"routed_scaling_factor": 1.5, "num_experts_per_tok": 6, "rope_theta": 10000}
 
 
-def reason_stock_cannot_run() -> str | None:
-    arch = gpu_of(torch.device("cuda")).arch
-    if arch < 90:
-        return f"SGLang's own kernels for {_NAME} need sm90 or newer, and this GPU is sm{arch}"
-    if arch < 120 and not find_spec("deep_gemm"):
-        return f"SGLang's own indexer for {_NAME} needs DeepGEMM, which is not installed"
-    return None
+def stock_needs_deep_gemm(arch: int) -> bool:
+    return arch < 120  # from there on it is in TileLang
 
 
 def configure(server_args: Any) -> Allowed:

@@ -50,7 +50,7 @@ def chosen_on(arch, model, *flags, deep_gemm=True):
     server_args = prepare_server_args(["--model-path", str(model), *flags])
     with (
         patch("shared_ops.runtime.devices._probe", return_value=Gpu(arch, 108, 101_376)),
-        patch("sglang_plugin.v4.glue.find_spec", return_value=deep_gemm),
+        patch("sglang_plugin.sparse_mla.registration.find_spec", return_value=deep_gemm),
     ):
         server_args.resolve_once()
     args = current(server_args)
@@ -71,7 +71,7 @@ def observe():
         vision.QKV_BACKEND_IMPL["twinhull"],
         ModelRegistry.resolve_model_cls("JetNemotronForCausalLM")[0],
     )
-    glm = sparse_mla.checkpoint("glm_moe_dsa")
+    glm, v32 = map(sparse_mla.checkpoint, ("glm_moe_dsa", "deepseek_v32"))
     fp8, v4 = sparse_mla.checkpoint("glm_moe_dsa", block_fp8=True), deepseek_v4.checkpoint("fp4")
     flag = ("--attention-backend", "twinhull_sparse_mla")
     return found | {
@@ -82,7 +82,10 @@ def observe():
         "packages": [part.__module__.partition(".")[0] for part in parts],
         "jet": settled(jet_nemotron.TINY),
         "glm": settled(glm, "--attention-backend", "twinhull_sparse_mla"),
-        "glm_without_the_flag": settled(glm),
+        "glm_without_the_flag": {arch: chosen_on(arch, glm)[0] for arch in (80, 89, 90)},
+        "v32_without_the_flag": {arch: chosen_on(arch, v32)[0] for arch in (80, 90)},
+        "v32_without_deep_gemm": chosen_on(90, v32, deep_gemm=False)[0],
+        "v32_with_stock_kernels": chosen_on(80, v32, "--dsa-decode-backend", "fa3")[0],
     }
 
 

@@ -72,9 +72,12 @@ def test_every_feature_installs_on_the_stock_cuda_platform():
     # The attention backend, then the prefill and decode graphs.
     assert report["jet"] == ["triton", "disabled", "full"]
     assert report["glm"] == ["twinhull_sparse_mla", "disabled", "full"]
-    assert report["glm_without_the_flag"][0] == "dsa"
+    ours = "twinhull_sparse_mla"
+    assert report["glm_without_the_flag"] == {"80": ours, "89": ours, "90": "dsa"}
+    assert report["v32_without_the_flag"] == {"80": ours, "90": "dsa"}
+    assert (report["v32_without_deep_gemm"], report["v32_with_stock_kernels"]) == (ours, "dsa")
     # The attention backend, the experts' runner, and whether ours take the place of that.
-    older, newer = (["twinhull_sparse_mla", "auto", is_older] for is_older in (True, False))
+    older, newer = ([ours, "auto", is_older] for is_older in (True, False))
     assert report["fp8"] == {"80": older, "86": older, "89": newer}
     assert report["v4"] == {"80": older, "89": older, "90": ["dsv4", "flashinfer_mxfp4", False]}
     assert report["v4_with_the_flag"] == report["v4_without_deep_gemm"] == newer

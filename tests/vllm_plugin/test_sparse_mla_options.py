@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from shared_ops.models.families import DEEPSEEK_V4, GLM_53_FLASH, families
 from testbed import vllm_engine
 from testbed.cases import jet_nemotron
 from testbed.cases.sparse_mla import checkpoint
@@ -94,7 +95,8 @@ def test_stored_pages_have_stock_keys_only_on_trust(monkeypatch):
         kv_cache_utils.init_none_hash(sha256)
         return kv_cache_utils.hash_block_tokens(sha256, None, range(64))
 
-    monkeypatch.setattr(choice, "_gap_in_vllm", lambda: None)
+    monkeypatch.setattr(choice, "_gap_in_vllm", lambda family: None)
+    monkeypatch.setattr("vllm_plugin.cpu.platform._needs_a_device", lambda transfer: False)
     ours, stock = first_key(attention_backend=BACKEND), first_key()
     assert kv_cache_utils.get_none_hash_seed() == kv_cache_utils.DEFAULT_NONE_HASH_SEED
     assert ours != stock
@@ -160,7 +162,7 @@ def test_each_name_for_fp8_means_the_one_format(name):
 
 
 def test_where_vllm_has_its_own_nothing_changes_without_the_flag(monkeypatch):
-    monkeypatch.setattr(choice, "_gap_in_vllm", lambda: None)
+    monkeypatch.setattr(choice, "_gap_in_vllm", lambda family: None)
     assert model_class(engine_config(attention_backend=BACKEND)).__name__ == "SparseMLAForCausalLM"
     stock = engine_config(kv_cache_dtype="fp8")
     assert stock.attention_config.backend is None
@@ -182,12 +184,19 @@ def test_on_cuda_it_fills_only_a_gap(
     monkeypatch, gpu_has_deep_gemm, installed, can_compile, switched_on, gap
 ):
     from vllm import platforms
-    from vllm.utils import deep_gemm
+    from vllm.utils import deep_gemm, import_utils
 
     cuda = SimpleNamespace(is_cuda=lambda: True, support_deep_gemm=lambda: gpu_has_deep_gemm)
     monkeypatch.setitem(vars(platforms), "current_platform", cuda)
     monkeypatch.setattr(deep_gemm, "has_deep_gemm", lambda: installed)
     monkeypatch.setattr(deep_gemm, "is_deep_gemm_supported", lambda: can_compile)
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", switched_on)
-    found = choice._gap_in_vllm()
-    assert found is None if gap is None else gap in found
+    monkeypatch.setattr(import_utils, "has_tilelang", lambda: True)
+    for family in families("sparse_mla"):
+        found = choice._gap_in_vllm(family)
+        assert found is None if gap is None else gap in found
+    monkeypatch.setattr(import_utils, "has_tilelang", lambda: False)
+    for family in families("sparse_mla"):
+        expected = gap or ("TileLang" if family in (DEEPSEEK_V4, GLM_53_FLASH) else None)
+        found = choice._gap_in_vllm(family)
+        assert found is None if expected is None else expected in found

@@ -63,7 +63,7 @@ def test_a_released_config_needs_no_override(tmp_path, release):
 
 
 def test_where_vllm_has_its_own_nothing_changes_without_the_flag(monkeypatch):
-    monkeypatch.setattr(choice, "_gap_in_vllm", lambda: None)
+    monkeypatch.setattr(choice, "_gap_in_vllm", lambda family: None)
     stock = engine_config(checkpoint())
     assert stock.attention_config.backend is None
     assert model_class(stock).__module__.startswith("vllm.")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from shared_ops.models.families import family_of
+from shared_ops.models.families import Family, family_of
 from shared_ops.runtime.log import warn_once
 from vllm_plugin import discovery, names
 
@@ -19,18 +19,18 @@ def choose_backend(config: "VllmConfig") -> bool:
         return False
     ours = AttentionBackendEnum[names.SPARSE_MLA_BACKEND]
     is_open = attention.backend is None and not attention.backend_per_kind
-    is_sparse = family_of(config.model_config.hf_config, "sparse_mla")
-    if is_open and is_sparse and (gap := _gap_in_vllm()):
+    family = family_of(config.model_config.hf_config, "sparse_mla")
+    if is_open and family and (gap := _gap_in_vllm(family)):
         warn_once(f"using --attention-backend {ours.name}, because {gap}")
         attention.backend = ours
     return attention.backend is not None and attention.backend.name == ours.name
 
 
-def _gap_in_vllm() -> str | None:
+def _gap_in_vllm(family: Family) -> str | None:
     """Each GPU that DeepGEMM supports has a sparse backend in vLLM, and no other does."""
     from vllm import envs
     from vllm.platforms import current_platform
-    from vllm.utils import deep_gemm
+    from vllm.utils import deep_gemm, import_utils
 
     if discovery.is_ours(current_platform):
         return "vLLM has no device here"
@@ -43,4 +43,6 @@ def _gap_in_vllm() -> str | None:
     # With the variable off, vLLM's indexer still uses DeepGEMM but no longer looks for nvcc.
     if envs.VLLM_USE_DEEP_GEMM and not deep_gemm.is_deep_gemm_supported():
         return "vLLM's indexer needs DeepGEMM, which finds no nvcc that it can use"
+    if "hc_mult" in family.widths and not import_utils.has_tilelang():
+        return "vLLM's mHC needs TileLang, which is not installed"
     return None
