@@ -4,7 +4,7 @@ Speculation gives the right tokens whatever the drafts are, so a test must count
 This MTP layer is a copy of the model's first layer, whose attention decides most of the answer.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -26,9 +26,10 @@ _SECOND_LAYER_GAIN = 2**-5
 
 
 @cache
-def checkpoint(family):
+def checkpoint(family, hidden_size=None):
     """GLM's second layer shares a top-k, and so do the steps of its MTP layer."""
     config = CONFIGS[family] | _TWO_LAYERS | (_SHARING if family == "glm_moe_dsa" else {})
+    config["hidden_size"] = hidden_size or config["hidden_size"]
     tensors = random_tensors(config, attention_gain=4)
     if config.get("index_share_for_mtp_iteration"):
         _make_neighbours_select_alike(tensors)
@@ -57,8 +58,8 @@ def _make_neighbours_select_alike(tensors):
 
 
 @cache
-def _model(family, dtype=torch.float32, fp8_cache=False, **changes):
-    loaded = reference.load(checkpoint(family), dtype, **changes)
+def _model(family, dtype=torch.float32, fp8_cache=False, hidden_size=None, **changes):
+    loaded = reference.load(checkpoint(family, hidden_size), dtype, **changes)
     return reference.with_engine_rounding(loaded, fp8_cache)
 
 
@@ -78,9 +79,9 @@ def assert_matches(family, answers):
         logprobs.assert_matches(answer, expected)
 
 
-def assert_close(family, answers, dtype=torch.bfloat16, fp8_cache=False):
-    dense = _model(family, index_topk=reference.EVERY_KEY)
-    models = _model(family), _model(family, dtype, fp8_cache), dense
+def assert_close(family, answers, dtype=torch.bfloat16, fp8_cache=False, hidden_size=None):
+    model = partial(_model, family, hidden_size=hidden_size)
+    models = model(), model(dtype, fp8_cache), model(index_topk=reference.EVERY_KEY)
     tables = ([logprobs.reference_logprobs(m, a.sequence) for a in answers] for m in models)
     reference.assert_within_bound(answers, *tables)
 

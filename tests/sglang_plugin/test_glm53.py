@@ -43,9 +43,10 @@ def check_the_picture(server):
 
 @pytest.fixture(scope="module")
 def server():
-    """No flag names the backend, and the cache holds five pages."""
+    """No flag names the sparse backend, and the cache holds five pages."""
     pools = ("--max-total-tokens", 5 * PAGE, "--chunked-prefill-size", 2 * PAGE)
-    with SglangServer(checkpoint(), *FLAGS, *FLOAT32, *pools) as started:
+    tower = ("--mm-attention-backend", "twinhull")
+    with SglangServer(checkpoint(), *FLAGS, *FLOAT32, *pools, *tower) as started:
         yield started
 
 
@@ -73,6 +74,7 @@ def test_retracted_requests_resume(server):
 
 def test_a_picture(server):
     check_the_picture(server)
+    assert ("encoder_attention", "reference") in server.usage()
 
 
 @pytest.mark.parametrize("ranks", ["--tp", pytest.param("--pp-size", marks=pytest.mark.exhaustive)])

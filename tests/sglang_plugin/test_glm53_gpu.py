@@ -16,6 +16,7 @@ pytestmark = [
 ]
 
 FLAGS = ("--chunked-prefill-size", 2048, "--context-length", 8192, "--decode-log-interval", 1)
+FLAGS += ("--mm-attention-backend", "twinhull")  # on Hopper, SGLang's own needs FlashAttention 3
 
 
 def served(*flags, env=None):

@@ -77,7 +77,8 @@ def test_a_tree_of_ngrams_is_cut_to_its_longest_branch():
 @pytest.mark.parametrize(("family", "cache"), [*zip(FAMILIES, ("auto", "fp8_e4m3"), strict=True)])
 def test_mtp_in_cuda_graphs(family, cache):
     flags = (*FLAGS, *MTP, "--kv-cache-dtype", cache, "--decode-log-interval", 1)
-    with SglangServer(mtp.checkpoint(family), *flags, gpu=True, stock=True) as server:
+    width = 512  # the least that SGLang's CUDA kernel for the draft's two norms takes
+    with SglangServer(mtp.checkpoint(family, width), *flags, gpu=True, stock=True) as server:
         compiled = server.kernels()
         answers = server.generate(mtp.BATCH, 64)
         assert_some_drafts_accepted(answers)
@@ -85,4 +86,4 @@ def test_mtp_in_cuda_graphs(family, cache):
         assert server.replayed_graphs()
         assert "Capture draft extend CUDA graph end" in server.log()
         assert server.kernels() == compiled
-    mtp.assert_close(family, answers, fp8_cache=cache != "auto")
+    mtp.assert_close(family, answers, fp8_cache=cache != "auto", hidden_size=width)
