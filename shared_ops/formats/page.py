@@ -78,5 +78,6 @@ class PageFormat:
     def alignment_of(self, kv: torch.Tensor) -> int:
         """The largest power of two, up to 16, that divides the address and strides of `kv`."""
         paging = self.paging(kv)
-        bits = kv.data_ptr() | paging.page_stride | paging.row_stride | 16
+        row_stride = paging.row_stride if self.whole_rows else 0  # no address is made from it
+        bits = kv.data_ptr() | paging.page_stride | row_stride | 16
         return bits & -bits

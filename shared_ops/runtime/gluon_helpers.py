@@ -8,6 +8,13 @@ from triton.language.extra.cuda import gdc_wait
 from shared_ops.runtime.gluon_compat import barrier
 
 _LAUNCH_DEPENDENTS = gl.constexpr("griddepcontrol.launch_dependents; mov.b32 $0, 0;")
+_FROM_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
+_PREFETCH = gl.constexpr("""{
+.reg .pred wanted;
+setp.ne.b32 wanted, $2, 0;
+@wanted prefetch.global.L2 [$1];
+mov.b32 $0, 0;
+}""")
 
 
 @gluon.jit
@@ -18,6 +25,28 @@ def before_specializing():
     reading, such as the result of a reduction.
     """
     barrier()
+
+
+@gluon.jit
+def uniform(count):
+    """A loop loses its uniform registers unless ptxas sees that a warp agrees on its count."""
+    return gl.inline_asm_elementwise(_FROM_FIRST_LANE, "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def pinned(values):
+    """The same int32 values, but what is computed from them is not hoisted out of a loop.
+
+    It would hold registers all through the loops inside that one.
+    """
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch(addresses, wanted):
+    """Into the L2 cache."""
+    operands = [addresses, wanted.to(gl.int32)]
+    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, gl.int32, False, 1)
 
 
 @gluon.jit

@@ -92,8 +92,8 @@ def wait_full(pipeline, step, wanted=True):
 
 
 @gluon.jit
-def release(pipeline, stage, SYNC: gl.constexpr = True):
+def release(pipeline, stage, SYNC: gl.constexpr = True, wanted=True):
     """One thread arrives for its consumer. Without SYNC, its warps must just have met a barrier."""
     if SYNC:
         barrier()
-    mbarrier.arrive(pipeline.empty.index(stage))
+    mbarrier.arrive(pipeline.empty.index(stage), pred=wanted)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shared_ops.formats import FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE, PLAIN
+from shared_ops.formats import FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_DSV4, FP8_NOPE, PLAIN
 from shared_ops.formats.page import LATENT_DIM, ROPE_DIM, PageFormat
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
@@ -19,7 +19,7 @@ _PACKAGE = "shared_ops.sparse_mla"
 # The formats that the sm90 kernels have a producer for, and the dtypes of q that each allows.
 _HOPPER_FORMATS = {
     PLAIN: HALF_DTYPES,
-    **dict.fromkeys((FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE), (torch.bfloat16,)),
+    **dict.fromkeys((FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_DSV4, FP8_NOPE), (torch.bfloat16,)),
 }
 _SMALLEST_TILE = 16  # of a product
 
@@ -41,7 +41,6 @@ def _portable_refusal(
     d_v: int = LATENT_DIM,
     kv_format: PageFormat = PLAIN,
     alignment: int = 16,
-    two_caches: bool = False,
 ) -> str | None:
     if width not in (LATENT_DIM, LATENT_DIM + ROPE_DIM):
         return f"q must be 512 or 576 wide, not {width}"
@@ -57,11 +56,8 @@ def _hopper_refusal(
     dtype: torch.dtype,
     kv_format: PageFormat = PLAIN,
     alignment: int = 16,
-    two_caches: bool = False,
     **traits: Any,
 ) -> str | None:
-    if two_caches:
-        return "it takes no extra_kv"
     if kv_format not in _HOPPER_FORMATS:
         return f"it does not know kv_format {kv_format.name!r}"
     if dtype not in (dtypes := _HOPPER_FORMATS[kv_format]):

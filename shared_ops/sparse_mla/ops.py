@@ -147,7 +147,6 @@ def _attend(
         d_v=out.shape[2],
         kv_format=page_format,
         alignment=min(page_format.alignment_of(cache.kv) for cache in call.caches),
-        two_caches=extra is not None,
     )
     if lse.numel():
         run(call)

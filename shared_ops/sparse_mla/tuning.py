@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     stages: int
     resident: int  # programs that a multiprocessor runs at once
     compute_bound: bool = False
+    jobs: int = 1  # the most that one program takes in turn
 
 
 def portable_tiling(gpu: Gpu, heads: int, scaled: bool) -> Tiling:
@@ -78,24 +79,37 @@ def hopper_tiling(heads: int, scaled: bool) -> Tiling:
     )
 
 
-def paired_tiling(heads: int, scaled: bool) -> Tiling | None:
-    """For long batches of few heads: while one block starts, ends or waits, another computes."""
-    if heads > 16 or scaled:
+def long_batch_tiling(heads: int, scaled: bool) -> Tiling | None:
+    """While one token starts, ends or waits, another computes.
+
+    With few heads, two blocks share a multiprocessor. With many, a program takes several jobs:
+    that gains 7% at top-512, but costs a short batch 5%, and one over fp8 rows up to 20%.
+    """
+    if scaled or 16 < heads <= 32:
         return None
+    if heads > 32:
+        return hopper_tiling(heads, scaled)._replace(jobs=16)
     return Tiling(8 if heads <= 8 else 16, 64, 4, 1, 2)
 
 
-def hopper_resources(tiling: Tiling, scaled: bool) -> dict[str, int]:
+def hopper_programs(jobs: int, tiling: Tiling, capacity: int) -> int:
+    """Whole waves of them, as few as leave each at most `tiling.jobs`."""
+    return min(jobs, capacity * cdiv(jobs, capacity * tiling.jobs))
+
+
+def hopper_resources(tiling: Tiling, scaled: bool, row_scales: bool) -> dict[str, int]:
     """Widening fp8 takes more producer warps or, where they do not fit, more registers."""
     if tiling.heads == 64:
         return {
+            "RING": 6 if scaled else 8,
             "RIGHT_REGISTERS": 176 if scaled else 184,
-            "PRODUCER_REGISTERS": 112 if scaled else 72,
+            "PRODUCER_REGISTERS": 120 if scaled else 72,
+            "PERSISTENT": tiling.jobs > 1,
         }
     if tiling.resident == 2:
         resources = {"RING": 5, "PRODUCER_WARPS": 4, "PRODUCER_REGISTERS": 48, "maxnreg": 128}
     elif scaled:
-        tiles = 6 if tiling.heads > 16 else 8
+        tiles = 6 if row_scales and tiling.heads > 16 else 8
         resources = {"RING": tiles, "PRODUCER_WARPS": 8, "PRODUCER_REGISTERS": 112}
     else:
         resources = {"RING": 8, "PRODUCER_WARPS": 4, "PRODUCER_REGISTERS": 168}

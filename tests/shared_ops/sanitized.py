@@ -38,12 +38,22 @@ from tests.support.attention import offsets
 GPU = torch.device("cuda", 0)
 
 
+def check_in_one_program(call, backend):
+    """As a long batch, whose tokens Hopper's kernel for many heads takes in turn."""
+    with patch.multiple(
+        tuning,
+        MAX_WAVES_WITH_A_TAIL=-1,  # any batch then counts as long, and is not split
+        hopper_programs=lambda jobs, tiling, capacity: min(jobs, 1 if tiling.jobs > 1 else jobs),
+    ):
+        check(call, backend)
+
+
 def sparse_mla(kv_format, backend):
     for heads, batch_invariant in product((5, 24, 70), (False, True)):
         call = problem(GPU, 2, heads, 300, kv_format=kv_format)
         check(call, backend, batch_invariant)
-    with patch.object(tuning, "MAX_WAVES_WITH_A_TAIL", 0):  # any batch then counts as long
-        check(problem(GPU, 3, 5, 300, kv_format=kv_format), backend)
+    for heads in (5, 70):
+        check_in_one_program(problem(GPU, 3, heads, 300, kv_format=kv_format), backend)
     rows, slots = call["q"][:, 0], torch.tensor([127, -1], device=GPU)
     write_mla_cache(rows[:, :512], rows[:, 512:], call["kv"], slots, kv_format=kv_format)
     table = torch.tensor([[3, 1, 0, 2]], dtype=torch.int32, device=GPU)

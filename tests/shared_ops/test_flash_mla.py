@@ -95,11 +95,7 @@ def assert_decoded(result, call):
 )
 def test_decode(device, backend, width, page_size, extra_page_size):
     call = decode_call(device, width, page_size, extra_page_size)
-    if backend == "hopper" and width == 512:
-        with pytest.raises(ValueError, match="'hopper' cannot run"):
-            flash_mla.flash_mla_with_kvcache(**call, backend=backend)
-    else:
-        assert_decoded(flash_mla.flash_mla_with_kvcache(*call.values(), backend=backend), call)
+    assert_decoded(flash_mla.flash_mla_with_kvcache(*call.values(), backend=backend), call)
 
 
 @pytest.mark.parametrize("queries", [(3, 2), (3, 1), (1, 3)], ids=str)

@@ -24,7 +24,7 @@ OPERATORS = {
     "jet": "jet_core",
     "layer_steps": "gated_pool",
 }
-PORTABLE_ONLY = {"sparse_mla_two_caches", "layer_steps"}
+PORTABLE_ONLY = {"layer_steps"}
 
 pytestmark = [
     pytest.mark.gpu,

@@ -17,7 +17,7 @@ from shared_ops.runtime.gluon_compat import barrier
 from shared_ops.runtime.gluon_helpers import before_specializing
 from shared_ops.runtime.pipeline import release, stage_of
 from shared_ops.runtime.triton_helpers import LOG2_E
-from shared_ops.sparse_mla.kernels.common import program_place
+from shared_ops.sparse_mla.kernels.common import job_place
 from shared_ops.sparse_mla.kernels.hopper_gather import produce
 from shared_ops.sparse_mla.kernels.hopper_output import output_bits
 from shared_ops.sparse_mla.kernels.hopper_ring import (
@@ -27,14 +27,13 @@ from shared_ops.sparse_mla.kernels.hopper_ring import (
     TILE_LAYOUT,
     TILE_WIDTH,
     TILES,
-    count_steps,
     new_ring,
-    scan_slots,
     start_loading_queries,
     tile_of,
     wait_for_queries,
     wait_for_tiles,
 )
+from shared_ops.sparse_mla.kernels.hopper_selection import columns_of, select, start_scanning
 from shared_ops.sparse_mla.kernels.results import (
     LOWEST_LOGIT,
     finish_softmax,
@@ -47,11 +46,11 @@ _STORE_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 
 
 @gluon.jit
-def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr):
+def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, ROW_SCALES: gl.constexpr):
     """[ROWS, heads], the rows' biases, and each tile's scales if there are any."""
     stage = stage_of(ring.whole, step)
     # With 32 heads the products are the bottleneck, and a second wait costs 4% more than it hides.
-    BY_HALVES: gl.constexpr = SCALED or zeros.shape[1] <= 16
+    BY_HALVES: gl.constexpr = ROW_SCALES or zeros.shape[1] <= 16
     PAIRED: gl.constexpr = ring.tiles.shape[0] == PAIRED_RING
     logits, products, scales = zeros, (), ()
     for tile in gl.static_range(TILES):
@@ -60,20 +59,20 @@ def _logits(queries, q_rope, ring, step, zeros, HAS_ROPE: gl.constexpr, SCALED: 
         keys = tile_of(ring, step, tile)
         # The shift gives 0. It keeps descriptors from being computed early, and spilled.
         query = queries.index(tile + (step >> 30) if PAIRED else tile).permute((1, 0))
-        if SCALED:
+        if ROW_SCALES:
             products += (warpgroup_mma(keys, query, zeros, use_acc=False, is_async=True),)
         else:
             logits = warpgroup_mma(keys, query, logits, use_acc=tile > 0, is_async=True)
     if HAS_ROPE:
         keys, query = ring.ropes.index(stage), q_rope.permute((1, 0))
-        logits = warpgroup_mma(keys, query, logits, use_acc=not SCALED, is_async=True)
-    if SCALED:
+        logits = warpgroup_mma(keys, query, logits, use_acc=not ROW_SCALES, is_async=True)
+    if ROW_SCALES:
         for tile in gl.static_range(TILES):
             vector = ring.scales.index(stage).slice(tile, 1).permute((1, 0))
             scales += (vector.load(zeros.type.layout),)
     biases = ring.biases.index(stage).load(gl.SliceLayout(1, zeros.type.layout))[:, None]
     products = warpgroup_mma_wait(0, deps=(logits,) + products)  # noqa: RUF005
-    if SCALED:
+    if ROW_SCALES:
         logits = products[0]
         for tile in gl.static_range(TILES):
             logits += products[tile + 1] * scales[tile]
@@ -93,10 +92,10 @@ def _raise_top(top, logits, maxima):
 
 
 @gluon.jit
-def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr):
+def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, ROW_SCALES: gl.constexpr):
     heads: gl.constexpr = q_rope.shape[0]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, heads, 16])
-    if SCALED:
+    if ROW_SCALES:
         scaled_weights = gl.allocate_shared_memory(queries.dtype, [TILES, heads, ROWS], TILE_LAYOUT)
     maxima = gl.allocate_shared_memory(gl.float32, [_WARPS, heads], MATRIX_LAYOUT)
     top = gl.full([1, heads], LOWEST_LOGIT, gl.float32, layout)
@@ -107,12 +106,12 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, SCALED:
     wait_for_queries()
     for step in range(steps):
         stage = stage_of(ring.whole, step)
-        logits, biases, scales = _logits(queries, q_rope, ring, step, zeros, HAS_ROPE, SCALED)
+        logits, biases, scales = _logits(queries, q_rope, ring, step, zeros, HAS_ROPE, ROW_SCALES)
         logits = logits * scale + biases
         new_top = _raise_top(top, logits, maxima)
         decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top)
         top, totals = new_top, totals * decay + weights
-        if SCALED:
+        if ROW_SCALES:
             for tile in gl.static_range(TILES):
                 operand = scaled_weights.index(tile).permute((1, 0))
                 operand.store((weights * scales[tile]).to(queries.dtype))
@@ -126,7 +125,7 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, SCALED:
         pending = ()
         for tile in gl.static_range(TILES):
             values = tile_of(ring, step, tile).permute((1, 0))
-            if SCALED:
+            if ROW_SCALES:
                 operand = scaled_weights.index(tile).permute((1, 0))
             pending += (warpgroup_mma(values, operand, sums[tile], is_async=True),)
         if ring.tiles.shape[0] == PAIRED_RING:
@@ -141,21 +140,23 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, SCALED:
 
 @gluon.jit(do_not_specialize=["split_size"])
 def sparse_mla_few_heads(
-    queries, cache, results, sm_scale, split_size,
-    HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr, GATHER: gl.constexpr,
-    BLOCK_H: gl.constexpr, RING: gl.constexpr,
+    queries, cache, results, sm_scale, split_size, extra,
+    HAS_EXTRA: gl.constexpr, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
+    GATHER: gl.constexpr, ROW_SCALES: gl.constexpr, BLOCK_H: gl.constexpr, RING: gl.constexpr,
     PRODUCER_WARPS: gl.constexpr, PRODUCER_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    token, first_head, columns = program_place(cache, results.heads, split_size, BLOCK_H)
-    first_slots = scan_slots(columns, 0)
+    token, first_head = job_place(gl.program_id(0), results.heads, BLOCK_H)
+    columns = columns_of((cache, extra), token, split_size, HAS_EXTRA)
+    scanned = start_scanning(columns)
     q, q_rope = start_loading_queries(queries, token, first_head, results.heads, BLOCK_H, HAS_ROPE)
     ring = new_ring(q.dtype, RING, 1, PRODUCER_WARPS)
-    steps = count_steps(cache, columns, first_slots)
+    selection = select((cache, extra), columns, scanned, 0)
+    steps = selection.stop
     before_specializing()
     sums = gl.warp_specialize(
         [
-            (_attend, (q, q_rope, ring, steps, sm_scale * LOG2_E, HAS_ROPE, SCALED)),
-            (produce, (ring, cache, columns, steps, GATHER, HAS_ROPE, gl.constexpr(False))),
+            (_attend, (q, q_rope, ring, steps, sm_scale * LOG2_E, HAS_ROPE, ROW_SCALES)),
+            (produce, (ring, (cache, extra), selection, GATHER, HAS_ROPE)),
         ],
         [PRODUCER_WARPS],
         [PRODUCER_REGISTERS],

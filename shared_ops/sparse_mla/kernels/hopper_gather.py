@@ -1,6 +1,6 @@
 """The producer of the sm90 kernels for plain rows, and what every format's producer shares.
 
-A producer is `(ring, cache, columns, steps, HAS_ROPE, RATIOS)`. It gathers the selected rows into
+A producer is `(ring, caches, selection, HAS_ROPE, RATIOS)`. It gathers the selected rows into
 the ring, 64 a step, loading each step's slots one step ahead.
 """
 
@@ -10,23 +10,21 @@ from triton.experimental.gluon import language as gl
 from shared_ops.formats.addressing import locate
 from shared_ops.runtime.gluon_helpers import let_next_kernel_start
 from shared_ops.runtime.pipeline import acquire, commit
-from shared_ops.sparse_mla.kernels.common import LATENT, load_slots
+from shared_ops.sparse_mla.kernels.common import LATENT
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     PAIRED_RING,
-    ROWS,
     TILE_WIDTH,
     TILES,
     copy_rows,
     tile_of,
 )
+from shared_ops.sparse_mla.kernels.hopper_selection import locate_step, slots_of
 
 
 @gluon.jit
-def produce(
-    ring, cache, columns, steps, GATHER: gl.constexpr, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr
-):
+def produce(ring, caches, selection, GATHER: gl.constexpr, HAS_ROPE: gl.constexpr):
     let_next_kernel_start()
-    GATHER(ring, cache, columns, steps, HAS_ROPE, RATIOS)
+    GATHER(ring, caches, selection, HAS_ROPE, False)
 
 
 @gluon.constexpr_function
@@ -36,15 +34,14 @@ def row_layout(per_thread, threads_per_row, warps):
 
 
 @gluon.jit
-def slots_of(columns, step):
-    layout: gl.constexpr = gl.SliceLayout(1, row_layout(8, 8, gl.num_warps()))
-    return load_slots(columns, columns.start + step * ROWS + gl.arange(0, ROWS, layout))
+def _locate_whole(cache, slots):
+    rows = locate(cache, slots)
+    return rows.start[:, None], rows.valid
 
 
 @gluon.jit
-def rows_of(cache, slots):
-    rows = locate(cache, slots)
-    return rows.start[:, None], rows.valid
+def rows_of(caches, selection, step, slots):
+    return locate_step(caches, selection, step, slots, _locate_whole)
 
 
 @gluon.jit
@@ -58,20 +55,21 @@ def _copy_tile(ring, step, rows, valid, INDEX: gl.constexpr):
 
 
 @gluon.jit
-def gather_plain(ring, cache, columns, steps, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr):
+def gather_plain(ring, caches, selection, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr):
     if ring.tiles.shape[0] == PAIRED_RING:
-        _gather_by_halves(ring, cache, columns, steps, HAS_ROPE)
+        _gather_by_halves(ring, caches, selection, HAS_ROPE)
     else:
-        _gather_whole_steps(ring, cache, columns, steps, HAS_ROPE)
+        _gather_whole_steps(ring, caches, selection, HAS_ROPE)
 
 
 @gluon.jit
-def _gather_whole_steps(ring, cache, columns, steps, HAS_ROPE: gl.constexpr):
+def _gather_whole_steps(ring, caches, selection, HAS_ROPE: gl.constexpr):
     gl.static_assert(ring.tiles.shape[0] == 2 * TILES)
-    slots = slots_of(columns, 0)
-    for step in range(steps):
-        rows, valid = rows_of(cache, slots)
-        slots = slots_of(columns, step + 1)
+    layout: gl.constexpr = row_layout(8, 8, gl.num_warps())
+    slots = slots_of(selection, selection.start, layout)
+    for step in range(selection.start, selection.stop):
+        rows, valid = rows_of(caches, selection, step, slots)
+        slots = slots_of(selection, step + 1, layout)
         stage = acquire(ring.whole, step)
         store_biases(ring, stage, valid)
         if HAS_ROPE:
@@ -85,11 +83,13 @@ def _gather_whole_steps(ring, cache, columns, steps, HAS_ROPE: gl.constexpr):
 
 
 @gluon.jit
-def _gather_by_halves(ring, cache, columns, steps, HAS_ROPE: gl.constexpr):
+def _gather_by_halves(ring, caches, selection, HAS_ROPE: gl.constexpr):
     """A step's first tile goes to the spare place, and the others to the step before's."""
-    rows, valid = rows_of(cache, slots_of(columns, 0))
-    for step in range(steps):
-        slots = slots_of(columns, step + 1)
+    layout: gl.constexpr = row_layout(8, 8, gl.num_warps())
+    slots = slots_of(selection, selection.start, layout)
+    rows, valid = rows_of(caches, selection, selection.start, slots)
+    for step in range(selection.start, selection.stop):
+        slots = slots_of(selection, step + 1, layout)
         _copy_tile(ring, step, rows, valid, 0)
         stage = acquire(ring.first_half, step)
         store_biases(ring, stage, valid)
@@ -101,4 +101,4 @@ def _gather_by_halves(ring, cache, columns, steps, HAS_ROPE: gl.constexpr):
         if HAS_ROPE:
             copy_rows(ring.ropes.index(stage), rows + LATENT, valid[:, None])
         commit(ring.whole, stage)
-        rows, valid = rows_of(cache, slots)
+        rows, valid = rows_of(caches, selection, step + 1, slots)

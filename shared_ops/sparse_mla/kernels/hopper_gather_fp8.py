@@ -11,8 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from shared_ops.formats import fp8_ds_mla, fp8_nope
 from shared_ops.runtime.gluon_compat import barrier
 from shared_ops.runtime.pipeline import acquire, commit_copies, commit_stores
-from shared_ops.sparse_mla.kernels.hopper_gather import row_layout, rows_of, slots_of, store_biases
+from shared_ops.sparse_mla.kernels.hopper_gather import row_layout, rows_of, store_biases
 from shared_ops.sparse_mla.kernels.hopper_ring import ROWS, TILE_WIDTH, TILES, copy_rows, tile_of
+from shared_ops.sparse_mla.kernels.hopper_selection import slots_of
 
 _SCALE_GROUP = gl.constexpr(fp8_nope.SCALE_GROUP)
 _SCALES_OFFSET = gl.constexpr(fp8_nope.SCALES_OFFSET)
@@ -25,35 +26,44 @@ _LEAST_SCALE = gl.constexpr(1e-20)  # stands in for zero in a ratio of scales
 
 # Four e4m3 bytes to four bfloat16: spread the bytes with their signs, shift them into place, and
 # multiply by 2¹²⁰, the difference of the exponent biases.
-_WIDEN = gl.constexpr("""{
-.reg .b32 low, high, bias;
+_WIDEN_TEXT = """
+.reg .b32 low, high, factor;
 prmt.b32 low, $4, 0, 0x9180;
 prmt.b32 high, $4, 0, 0xB3A2;
 shl.b32 low, low, 4;
 shl.b32 high, high, 4;
 and.b32 low, low, 0x87F087F0;
 and.b32 high, high, 0x87F087F0;
-mov.b32 bias, 0x7B807B80;
-mul.rn.bf16x2 low, low, bias;
-mul.rn.bf16x2 high, high, bias;
-mov.b32 {$0, $1}, low;
-mov.b32 {$2, $3}, high;
-}""")
+mov.b32 factor, 0x7B807B80;
+mul.rn.bf16x2 low, low, factor;
+mul.rn.bf16x2 high, high, factor;
+"""
+# A scale times 2¹²⁰ could overflow, so it takes a product of its own.
+_SCALE_TEXT = """
+mov.b32 factor, {$5, $5};
+mul.rn.bf16x2 low, low, factor;
+mul.rn.bf16x2 high, high, factor;
+"""
+_RESULT_TEXT = "mov.b32 {$0, $1}, low; mov.b32 {$2, $3}, high;"
+_WIDEN = gl.constexpr("{" + _WIDEN_TEXT + _RESULT_TEXT + "}")
+_WIDEN_AND_SCALE = gl.constexpr("{" + _WIDEN_TEXT + _SCALE_TEXT + _RESULT_TEXT + "}")
 
 
 @gluon.jit
-def gather_fp8_ds_mla(ring, cache, columns, steps, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr):
+def gather_fp8_ds_mla(ring, caches, selection, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr):
     """The next step's bytes arrive in shared memory while this step's are widened.
 
     Plain loads would pass through the L1 cache, which what is left of it cannot hold.
     """
     gl.static_assert(_SCALE_GROUP == TILE_WIDTH, "the ring holds one scale for each tile of a row")
     staged = gl.allocate_shared_memory(gl.int32, [TILES, ROWS, TILE_WIDTH // 4], _STAGED_WORDS)
-    rows, valid = rows_of(cache, slots_of(columns, 0))
+    layout: gl.constexpr = row_layout(8, 8, gl.num_warps())
+    slots = slots_of(selection, selection.start, layout)
+    rows, valid = rows_of(caches, selection, selection.start, slots)
     _fetch_bytes(staged, rows, valid)
     scales, following = _load_scales(rows, valid)
-    slots = slots_of(columns, 1)
-    for step in range(steps):
+    slots = slots_of(selection, selection.start + 1, layout)
+    for step in range(selection.start, selection.stop):
         stage = acquire(ring.whole, step)
         store_biases(ring, stage, valid)
         if HAS_ROPE:
@@ -69,17 +79,17 @@ def gather_fp8_ds_mla(ring, cache, columns, steps, HAS_ROPE: gl.constexpr, RATIO
         for tile in gl.static_range(TILES):
             words += (staged.index(tile).load(row_layout(4, 4, gl.num_warps())),)
         barrier()
-        rows, valid = rows_of(cache, slots)
+        rows, valid = rows_of(caches, selection, step + 1, slots)
         _fetch_bytes(staged, rows, valid)
         scales, following = _load_scales(rows, valid)
-        slots = slots_of(columns, step + 2)
+        slots = slots_of(selection, step + 2, layout)
         for tile in gl.static_range(2):
-            tile_of(ring, step, tile).store(_widen(words[tile]))
+            tile_of(ring, step, tile).store(widen(words[tile]))
         commit_stores(ring.first_half, stage)
         if ring.tiles.shape[0] < 2 * TILES:
             acquire(ring.whole, step + 1)  # the step before has left the other two tiles
         for tile in gl.static_range(2, TILES):
-            tile_of(ring, step, tile).store(_widen(words[tile]))
+            tile_of(ring, step, tile).store(widen(words[tile]))
         commit_stores(ring.whole, stage)
     async_copy.wait_group(0)
 
@@ -115,9 +125,12 @@ def _store_scales(ring, stage, scales, following, RATIOS: gl.constexpr):
 
 
 @gluon.jit
-def _widen(words):
+def widen(words, scales=None):
+    """int32 [rows, n] to bfloat16 [rows, 4n], times any bfloat16 `scales`."""
     a, b, c, d = gl.inline_asm_elementwise(
-        _WIDEN, "=h,=h,=h,=h,r", [words],
+        _WIDEN if scales is None else _WIDEN_AND_SCALE,
+        "=h,=h,=h,=h,r" if scales is None else "=h,=h,=h,=h,r,h",
+        [words] if scales is None else [words, scales],
         (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), is_pure=True, pack=1,
     )  # fmt: skip
-    return gl.join(gl.join(a, c), gl.join(b, d)).reshape([ROWS, TILE_WIDTH])
+    return gl.join(gl.join(a, c), gl.join(b, d)).reshape([words.shape[0], 4 * words.shape[1]])

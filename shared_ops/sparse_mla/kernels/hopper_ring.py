@@ -14,11 +14,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from shared_ops.formats.addressing import is_valid
 from shared_ops.runtime.gluon_compat import async_load, barrier
 from shared_ops.runtime.pipeline import new_pipeline, stage_of, wait_full
-from shared_ops.sparse_mla.kernels.common import LATENT, ROPE, load_slots
+from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
 
+THREADS = gl.constexpr(128)  # of a warpgroup
 ROWS = gl.constexpr(64)
 TILE_WIDTH = gl.constexpr(128)
 TILES = gl.constexpr(LATENT // TILE_WIDTH)  # of a step
@@ -27,9 +27,7 @@ TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_
 VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
-_FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_SCAN = gl.constexpr(2048)
-_FROM_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
+FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Ring(NamedTuple):
@@ -85,14 +83,19 @@ def start_loading_queries(
     dtype: gl.constexpr = queries.q.dtype.element_ty
     tiles = gl.allocate_shared_memory(dtype, [TILES, BLOCK_H, TILE_WIDTH], TILE_LAYOUT)
     rope = gl.allocate_shared_memory(dtype, [BLOCK_H, ROPE], TILE_LAYOUT)
-    head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(1, COPY_LAYOUT))[:, None]
+    copy_queries(tiles, rope, queries, token, first_head, heads, HAS_ROPE)
+    async_copy.commit_group()
+    return tiles, rope
+
+
+@gluon.jit
+def copy_queries(tiles, rope, queries, token, first_head, heads, HAS_ROPE: gl.constexpr):
+    head = first_head + gl.arange(0, rope.shape[0], gl.SliceLayout(1, COPY_LAYOUT))[:, None]
     rows = queries.q + token * queries.token_stride + head.to(gl.int64) * queries.head_stride
     for tile in gl.static_range(TILES):
         copy_rows(tiles.index(tile), rows + tile * TILE_WIDTH, head < heads)
     if HAS_ROPE:
         copy_rows(rope, rows + LATENT, head < heads)
-    async_copy.commit_group()
-    return tiles, rope
 
 
 @gluon.jit
@@ -100,26 +103,6 @@ def wait_for_queries():
     async_copy.wait_group(0)
     fence_async_shared()
     barrier()
-
-
-@gluon.jit
-def scan_slots(columns, first):
-    return load_slots(columns, columns.start + first + gl.arange(0, _SCAN, _FLAT_LAYOUT))
-
-
-@gluon.jit
-def count_steps(cache, columns, first_slots):
-    """The steps up to the last valid column. Short requests end in a long run of −1.
-
-    `first_slots` is `scan_slots(columns, 0)`, asked for early so that it has arrived.
-    """
-    counts = 1 + gl.arange(0, _SCAN, _FLAT_LAYOUT)
-    last = gl.where(is_valid(cache, first_slots), counts, 0)
-    for first in range(_SCAN, columns.end - columns.start, _SCAN):
-        last = gl.where(is_valid(cache, scan_slots(columns, first)), first + counts, last)
-    steps = gl.cdiv(gl.max(last, 0), ROWS)
-    # Unless ptxas sees that a warp agrees on it, the loops lose their uniform registers.
-    return gl.inline_asm_elementwise(_FROM_FIRST_LANE, "=r,r", [steps], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -41,18 +41,18 @@ def launch_every_portable_tiling():
         launch_cache_operators(2, kv_format)
 
 
-def launch_two_caches(kv_format, heads):
+def launch_two_caches(kv_format, heads, backend):
     call = problem("cpu", heads=heads, width=512, kv_format=kv_format, page_size=64, gap=16)
     call = with_extra(call, page_size=2, gap=16)
     call["topk_length"] = call["extra_topk_length"] = torch.ones(2, dtype=torch.int32)
     for tokens, columns in ((2, 24), (1, 1), (2, 16)):
         some = {key: call[key][:tokens] for key in call if key.endswith(("q", "length"))}
         some |= {key: call[key][:tokens, :columns] for key in ("indices", "extra_indices")}
-        sparse_mla_attention(**call | some, attn_sink=torch.ones(heads), backend="triton")
+        sparse_mla_attention(**call | some, attn_sink=torch.ones(heads), backend=backend)
 
 
 def launch_rows_of_512():
-    launch_two_caches("fp8_dsv4", 64)
+    launch_two_caches("fp8_dsv4", 64, "triton")
     rows, slots = torch.zeros(2, 512).bfloat16(), torch.arange(2)
     for kv_format in ("fp8_dsv4", "fp8_nope", "fp8_ds_mla_pow2"):
         kv = problem("cpu", width=512, kv_format=kv_format)["kv"]
@@ -62,7 +62,8 @@ def launch_rows_of_512():
 
 def launch_every_hopper_tiling():
     launch_attention("hopper", [8, 16, 32, 64])
-    launch_attention("hopper", [16, 64], width=512)
+    for kv_format, heads in (("plain", 16), ("fp8_dsv4", 32), ("fp8_dsv4", 64)):
+        launch_two_caches(kv_format, heads, "hopper")
 
 
 def launch_batches(backend, token_counts):

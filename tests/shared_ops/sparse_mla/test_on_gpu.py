@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from shared_ops import positions_to_slots, sparse_mla_attention, write_mla_cache
-from tests.shared_ops.sparse_mla.problems import BF16, assert_matches, check, exact, problem
+from tests.shared_ops.sparse_mla.problems import (
+    BF16,
+    as_pages,
+    assert_matches,
+    check,
+    exact,
+    problem,
+    random_rows,
+    stored_values,
+    with_extra,
+)
 from tests.support.tensors import capture_graph, no_host_sync
 
 pytestmark = [
@@ -23,14 +33,48 @@ def test_serving_sizes_are_right_and_repeatable(device, backend, kv_format, head
         assert all(map(torch.equal, sparse_mla_attention(**call, backend=backend), first))
 
 
-@pytest.mark.parametrize(("heads", "width"), [(5, 576), (16, 512)])
+@pytest.mark.parametrize(("heads", "width"), [(5, 576), (16, 512), (70, 576)])
 def test_thousands_of_tokens_of_every_length(device, backend, heads, width):
-    """On Hopper two blocks then share a multiprocessor, and their warps drift apart."""
+    """On Hopper two blocks then share a multiprocessor, or a program takes several tokens."""
     call = problem(device, 2000, heads, 333, width=width, pages=512, invalid=0.02)
     call["topk_length"] = torch.arange(2000, dtype=torch.int32, device=device) % 340
     first = check(call, backend)
     for _ in range(20):
         assert all(map(torch.equal, sparse_mla_attention(**call, backend=backend), first))
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "heads"),
+    [("fp8_dsv4", 8), ("fp8_dsv4", 32), ("fp8_dsv4", 70), ("plain", 8), ("plain", 70)],
+)
+def test_two_caches_of_every_length(device, backend, kv_format, heads):
+    for tokens, extra_topk in ((1, 2300), (17, 2300), (300, 512), (1200, 200)):
+        call = problem(device, tokens, heads, 130, width=512, kv_format=kv_format, pages=64)
+        call = with_extra(call, extra_topk, pages=2048, page_size=2, gap=16)
+        call["attn_sink"] = torch.randn(heads, device=device)
+        for name, most in (("topk_length", 130), ("extra_topk_length", extra_topk)):
+            call[name] = torch.randint(-most // 3, most * 2, (tokens,), device=device).int()
+        first = check(call, backend)
+        for _ in range(5):
+            assert all(map(torch.equal, sparse_mla_attention(**call, backend=backend), first))
+
+
+def test_every_v4_byte_decodes_exactly_at_any_scale(device, backend):
+    """A token that attends to one row gets that row. The last scale stands for NaN."""
+    rows = random_rows(256, 512, BF16, "fp8_dsv4", device)
+    codes = torch.arange(448, device=device).to(torch.uint8)
+    rows[:, :448] = codes.masked_fill(codes & 0x7F == 0x7F, 0)
+    exponents = 20 + (torch.arange(256)[:, None] + 31 * torch.arange(7)) % 211
+    rows[:, 576:583] = exponents.to(device)
+    rows[-1, 579] = 0xFF
+    kv, slots = as_pages(rows, 16, "fp8_dsv4"), torch.arange(256, device=device)
+    q = torch.zeros(256, 1, 512, dtype=BF16, device=device)
+    out, _, _ = sparse_mla_attention(
+        q, kv, slots[:, None].int(), 1.0, kv_format="fp8_dsv4", backend=backend
+    )
+    expected = stored_values(kv.cpu(), slots[:-1].cpu(), "fp8_dsv4")  # a GPU's 2ⁿ may be inexact
+    assert torch.equal(out[:-1, 0].cpu().double(), expected)
+    assert out[-1].isnan().all()
 
 
 @pytest.mark.parametrize("heads", [16, 64])

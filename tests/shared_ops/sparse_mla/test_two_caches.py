@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shared_ops import sparse_mla_attention
-from shared_ops.formats import FORMATS
+from shared_ops.formats import FORMATS, FP8_DSV4
 from shared_ops.runtime import devices
 from shared_ops.sparse_mla.backends import SPARSE_MLA_ATTENTION
 from tests.shared_ops.sparse_mla.problems import (
@@ -19,8 +19,6 @@ from tests.shared_ops.sparse_mla.problems import (
 )
 from tests.support.ahead_of_time import GPUS
 
-both_backends = pytest.mark.parametrize("backend", ["reference", "triton"])
-
 
 def ints(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
@@ -31,7 +29,6 @@ def two_caches(device, tokens=1, topk=20, extra_topk=24, kv_format="fp8_dsv4", w
     return with_extra(call, extra_topk, pages=20, page_size=2, gap=16)
 
 
-@both_backends
 @pytest.mark.parametrize(
     ("kv_format", "width"), [*((name, 512) for name in FORMATS), ("fp8_ds_mla", 576)]
 )
@@ -41,7 +38,6 @@ def test_matches_float64(device, backend, kv_format, width):
     check(call | {"attn_sink": torch.tensor([4.0, -math.inf, math.inf], device=device)}, backend)
 
 
-@both_backends
 @pytest.mark.parametrize("batch_invariant", [False, True], ids=["split", "unsplit"])
 def test_each_cache_has_its_own_lengths(device, backend, batch_invariant):
     call = two_caches(device, 5, kv_format="plain")
@@ -53,7 +49,6 @@ def test_each_cache_has_its_own_lengths(device, backend, batch_invariant):
     assert (lse[0] == math.inf).all()
 
 
-@both_backends
 @pytest.mark.parametrize("name", ["kv", "indices", "extra_kv", "extra_indices"])
 def test_either_cache_may_be_empty(device, backend, name):
     call = two_caches(device, 1, 9, 9)
@@ -62,7 +57,6 @@ def test_either_cache_may_be_empty(device, backend, name):
     assert out.any()
 
 
-@both_backends
 def test_logits_beyond_float32_in_the_second_cache_do_not_pass_for_no_rows(device, backend):
     kv = torch.full((1, 1, 512), -(2.0**50), dtype=BF16, device=device)
     out, _, _ = sparse_mla_attention(
@@ -109,19 +103,13 @@ def test_the_second_cache_must_be_aligned_too(device):
     check(call, None)
 
 
-@pytest.mark.parametrize(
-    ("traits", "refusal"),
-    [
-        ({"two_caches": True}, "takes no extra_kv"),
-        ({"kv_format": FORMATS["fp8_dsv4"]}, "does not know kv_format 'fp8_dsv4'"),
-    ],
-)
-def test_on_sm90_triton_serves_what_hopper_refuses(monkeypatch, traits, refusal):
+@pytest.mark.parametrize(("gap", "expected"), [(16, "hopper"), (8, "triton")])
+def test_on_sm90_hopper_serves_pages_at_multiples_of_16(monkeypatch, gap, expected):
+    """V4's rows of 584 bytes are not, but no address is made from that."""
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(devices, "_probe", lambda device: GPUS[90])
     monkeypatch.setattr(devices, "_runs_triton", lambda device: True)
-    gpu = torch.device("cuda", 0)
-    assert SPARSE_MLA_ATTENTION.choose(None, gpu, BF16).name == "hopper"
-    assert SPARSE_MLA_ATTENTION.choose(None, gpu, BF16, **traits).name == "triton"
-    with pytest.raises(ValueError, match=refusal):
-        SPARSE_MLA_ATTENTION.choose("hopper", gpu, BF16, **traits)
+    kv = problem("cpu", width=512, kv_format="fp8_dsv4", gap=gap)["kv"]
+    traits = {"kv_format": FP8_DSV4, "alignment": FP8_DSV4.alignment_of(kv)}
+    chosen = SPARSE_MLA_ATTENTION.choose(None, torch.device("cuda", 0), BF16, **traits)
+    assert chosen.name == expected
