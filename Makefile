@@ -102,14 +102,14 @@ test-gpu: $(GPU_NEEDS)
 	$(MAKE) --no-print-directory gpu-whole
 
 gpu-vllm:
-	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=10 -m "not whole_gpu" tests/vllm_plugin
+	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=9 -m "not whole_gpu" tests/vllm_plugin
 # By default vLLM takes all the memory that is free, so these run alone.
 gpu-whole:
 	$(VLLM_PYTHON) $(GPU_PYTEST) -m whole_gpu tests/vllm_plugin
 gpu-sglang:
 	$(SGLANG_PYTHON) $(GPU_PYTEST) --numprocesses=7 tests/sglang_plugin
 gpu-operators:
-	PYTHONPATH=$(FLA):$$PYTHONPATH $(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=8 tests/shared_ops
+	PYTHONPATH=$(FLA):$$PYTHONPATH $(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=13 tests/shared_ops
 
 test-quick: .venv-vllm/.ready wheels
 	.venv-vllm/bin/ruff check

@@ -1,8 +1,13 @@
 """`pytest --gpu` picks the GPU's tests and fails on a skip, here with the GPU mocked."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from testbed import older_gpu
+from testbed.loopback import child_environment
 from tests.support import gpu_run
 
 TESTS = """
@@ -25,3 +30,22 @@ def test_only_the_hardware_excuses_a_skip(pytester, monkeypatch, capability, ski
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_inprocess("--gpu", plugins=[gpu_run])
     result.assert_outcomes(passed=1, failed=2 - skipped, skipped=skipped, deselected=1)
+
+
+POSING = """
+import types, torch
+from triton.compiler import compiler
+from shared_ops.runtime.devices import gpu_of
+
+hopper = {"major": 9, "minor": 0, "multi_processor_count": 132}
+torch.cuda._lazy_init, torch.cuda.device_count = lambda: None, lambda: 1
+torch.cuda._get_device_properties = lambda index: types.SimpleNamespace(**hopper)
+gpu = gpu_of(torch.device("cuda", 0))
+print(torch.cuda.get_device_capability(0), *gpu, compiler.max_shared_mem(0))
+"""
+
+
+def test_a_child_poses_as_an_older_gpu():
+    command = [sys.executable, "-c", POSING]
+    said = subprocess.check_output(command, env=child_environment(**older_gpu.variables(86)))
+    assert said.decode().strip() == "(8, 6) 86 132 101376 101376"

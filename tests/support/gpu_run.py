@@ -7,7 +7,7 @@ import torch
 
 # Why a test may skip, by whether the GPU is a Hopper. Any other reason is a missing tool.
 _ON_ANY_GPU = ("before compute-sanitizer 2026.1",)
-_ON_OTHER_GPUS = ("sm89", "sm90", "needs an older GPU's code path")
+_ON_OTHER_GPUS = ("sm89", "sm90")
 
 
 def pytest_addoption(parser):
@@ -24,12 +24,16 @@ def _uses_the_gpu(item):
     return marked or "device" in item.fixturenames
 
 
+def _longest_first(item):
+    return "a100" not in item.name, not item.get_closest_marker("slow")
+
+
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
         config.hook.pytest_deselected(items=[item for item in items if not _uses_the_gpu(item)])
         items[:] = filter(_uses_the_gpu, items)
-        items.sort(key=lambda item: "a100" not in item.name)  # the longest first
+        items.sort(key=_longest_first)
         for item in items:
             if item.cls:  # its tests share an engine
                 item.add_marker(pytest.mark.xdist_group(item.cls.__name__))

@@ -198,6 +198,7 @@ def test_traces_as_one_graph(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_seqlen", [64, 1000])
+@pytest.mark.xdist_group("gigabytes")
 def test_rows_beyond_two_to_the_31_elements(attend, device, max_seqlen):
     tokens = 2**31 // (16 * 80) + 1000
     x = torch.empty(tokens, 16, 80, dtype=torch.bfloat16, device=device).normal_()

@@ -90,6 +90,7 @@ def test_scratch_memory_stays_under_512_mb_at_a_million_keys(device):
 
 
 @each_scorer
+@pytest.mark.xdist_group("gigabytes")
 def test_pages_and_queries_past_two_gigabytes(device, backend):
     """Far strides, so that on a CPU the memory between is never touched."""
 

@@ -55,6 +55,7 @@ def test_results_repeat_bitwise(sizes, device):
 
 
 @pytest.mark.parametrize("length", [1, 70])
+@pytest.mark.xdist_group("gigabytes")
 def test_a_slot_past_two_billion_values(length, device):
     problem = Core(lengths=[length], slots=[2], state_dtype=torch.bfloat16, **JET_2B, device=device)
     storage = torch.empty(2**31 + 2**21, dtype=torch.bfloat16, device=device)

@@ -88,6 +88,7 @@ def test_tokens_with_two_slots_keep_the_tolerance(device, backend, kv_format, he
 
 
 @pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.xdist_group("gigabytes")
 def test_a_slot_past_two_billion_values(device, backend, kv_format, heads):
     slot, fp8 = 3_728_271, kv_format != "plain"
     shape = (slot // 64 + 1, 64, 656 if fp8 else 576)
@@ -100,6 +101,7 @@ def test_a_slot_past_two_billion_values(device, backend, kv_format, heads):
     torch.testing.assert_close(out[0, :1], row[:, :512], atol=1e-2, rtol=0.07)
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_queries_past_two_billion_values(device, backend):
     call = problem(device, 1, 128, 64)
     q = torch.zeros(29200, 128, 576, dtype=BF16, device=device)
