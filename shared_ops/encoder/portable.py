@@ -79,7 +79,8 @@ def _kernel(heads: int, group: int, head_size: int, arch: int, tiles: tuning.Til
     return Launcher(
         encoder_attend,
         HEADS=heads, GROUP=group, UNIT=_stride_unit(head_size), D=head_size, MAIN=main, REST=rest,
-        BLOCK_Q=tiles.queries, BLOCK_K=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
+        BLOCK_Q=tiles.queries, BLOCK_K=tiles.keys, FIXED_PEAK=tiles.fixed_peak,
+        num_warps=tiles.warps, num_stages=tiles.stages,
         **({"maxnreg": tiles.registers} if tiles.registers else {}),  # an option of NVIDIA's only
     )  # fmt: skip
 
@@ -88,9 +89,12 @@ def attend(call: EncoderCall) -> None:
     q, segments, gpu = call.q, segment_arguments(call), gpu_of(call.q.device)
     batch, queries, heads, head_size = (1, *q.shape)[-4:]
     choices = tuning.short_now_and_later(call.longest, call.window is not None)
-    tiles, other = (tuning.tiles(gpu, head_size, q.itemsize, short) for short in choices)
+    tiles, other = (tuning.tiles(gpu, head_size, q.dtype, short) for short in choices)
     shape = heads, heads // call.k.shape[-2], head_size, gpu.arch
-    programs = batch * cdiv(queries, tiles.queries) * heads
-    launch(_kernel(*shape, tiles), _kernel(*shape, other), programs, call, segments)
+    if call.cu_seqlens is None:
+        count = batch * cdiv(queries, tiles.queries)
+    else:
+        count = queries // tiles.queries + len(call.cu_seqlens)
+    launch(_kernel(*shape, tiles), _kernel(*shape, other), count * heads, call, segments)
     if call.cu_seqlens is not None:
         _MARK_MALFORMED((1,), call.out, call.out.numel(), *segments)

@@ -5,6 +5,8 @@ The times beside them are at 16 heads in bf16, of 80 unless they say otherwise.
 
 from typing import NamedTuple
 
+import torch
+
 from shared_ops.runtime.arithmetic import next_power_of_2
 from shared_ops.runtime.devices import Gpu
 
@@ -42,20 +44,35 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+    fixed_peak: bool = False  # for bfloat16 without a window only
 
 
-def tiles(gpu: Gpu, head_size: int, element_size: int, short: bool) -> Tiles:
+def tiles(gpu: Gpu, head_size: int, dtype: torch.dtype, short: bool) -> Tiles:
     width = sum(split_head(head_size, gpu.arch))
-    if element_size == 4:
+    if dtype == torch.float32:
         return Tiles(32, 32 if width <= 128 else 16, 4, 1)
     if width > 128:
         return Tiles(64, 32, 4 if width <= 160 else 8, 2)
-    if gpu.arch != 90:  # as sm80 code on the H100: 1489 µs for 4 × 4096 tokens
+    if gpu.arch // 10 == 10:
         return Tiles(64, 64, 4, 2)
+    if gpu.arch != 90:
+        return _mma_tiles(gpu, width, short, fixed_peak=dtype == torch.bfloat16)
     if short:
         return Tiles(64, 64, 4, 1)
     # Capped so that two blocks fit a multiprocessor: 850 µs for 4 × 4096 tokens, 1060 without.
     return Tiles(128, 64, 8, 3, 128 if width <= 80 else None)
+
+
+def _mma_tiles(gpu: Gpu, width: int, short: bool, fixed_peak: bool) -> Tiles:
+    """Timed as sm80 code on the H100, under Triton 3.8."""
+    if short:  # capped so that three blocks fit a multiprocessor: 81 µs for 256 × 64 tokens
+        return Tiles(64, 64, 4, 2, 168 if width <= 80 else None)
+    if width > 80:  # 733 µs for 2 × 4096 tokens in heads of 128; 847 with a running peak
+        return Tiles(128, 32, 4, 3, fixed_peak=fixed_peak)
+    # 32 queries a warp halve the reads of shared memory. 941 µs for 4 × 4096 tokens; 1036 with a
+    # running peak; and 987 in two stages, which let two blocks share 100 KB.
+    stages = 3 if gpu.shared_memory > 128 * 1024 else 2
+    return Tiles(128, 64, 4, stages, fixed_peak=fixed_peak)
 
 
 class HopperTiles(NamedTuple):

@@ -81,7 +81,7 @@ def indexer(backend):
 
 def encoder(backend):
     for lengths, head_size in (([64, 0, 17] * 3, 80), ([450, 3, 0, 130], 72), ([300], 128)):
-        qkv = random_qkv(sum(lengths) + 5, 2, head_size, GPU)
+        qkv = random_qkv(sum(lengths) + 5, 2, head_size, GPU, torch.bfloat16)
         out = encoder_attention(
             *qkv, offsets(lengths, GPU), max_seqlen=max(lengths), backend=backend
         )

@@ -1,11 +1,16 @@
 """Encoder attention in portable Triton: FlashAttention's online softmax, over packed segments.
 
-Each segment is cut into tiles of BLOCK_Q queries from its own start. A program owns one head of
-the tiles that begin in its BLOCK_Q packed rows, so the grid follows the token count alone: one
-large image among many small windows wastes nothing, and no length has to reach the host.
+Each segment is cut into tiles of BLOCK_Q queries from its own start, and a program owns one head of
+one tile. Segment i numbers its tiles from `offsets[i] // BLOCK_Q + i`, which leaves at most one
+program idle. So the grid follows the counts of tokens and segments alone, and no length has to
+reach the host. A program that looped over several segments' tiles would spill registers.
 
 Tiles are powers of two wide, so a head of D columns is held as two, MAIN and REST wide: 64 + 16
 for 72 or 80, where one would be 128.
+
+bfloat16 weights have float32's range, so they need no running maximum to stay finite. With
+FIXED_PEAK, a row's peak is that of its first keys, which spares the loop a quarter of its
+instructions. A tile in which a later logit is some 40 higher is done again with a running peak.
 
 With a window, a tile of queries loads only the keys that some of them see, and masks the rest.
 """
@@ -25,22 +30,21 @@ from shared_ops.encoder.kernels.common import (
 )
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 
-_SEARCH_WIDTH = tl.constexpr(512)
+_LARGEST_TOTAL = tl.constexpr(2.0**60)
 
 
 @triton.jit
-def _segment_of(row, offsets_ptr, segments):
-    """How many segments end at or before `row`. Each step shrinks the range 512-fold."""
-    first = tl.full((), 0, tl.int32)
-    count = segments
-    while count > 0:
-        step = tl.cdiv(count, _SEARCH_WIDTH)
-        probes = tl.arange(1, _SEARCH_WIDTH + 1) * step
-        ends = tl.load(offsets_ptr + first + probes, mask=probes <= count, other=row + 1)
-        passed = tl.sum((ends <= row).to(tl.int32)) * step
-        first += passed
-        count = tl.minimum(step - 1, count - passed)
-    return first
+def _segment_of(tile, offsets_ptr, segments, BLOCK_Q: tl.constexpr):
+    """The last segment whose tiles start at or before `tile`.
+
+    The search is scalar, so that the addresses that follow from it stay in uniform registers.
+    """
+    low, high = tl.full((), 0, tl.int32), segments
+    while low < high:
+        middle = (low + high + 1) // 2
+        begun = tl.load(offsets_ptr + middle) // BLOCK_Q + middle <= tile
+        low, high = tl.where(begun, middle, low), tl.where(begun, high, middle - 1)
+    return low
 
 
 @triton.jit
@@ -51,10 +55,10 @@ def _load(ptr, stride, rows, ROWS: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.
 
 
 @triton.jit
-def _store(ptr, stride, first_row, rows, tile, FIRST: tl.constexpr, D):
+def _store(ptr, stride, rows, tile, FIRST: tl.constexpr, D):
     row = tl.arange(0, tile.shape[0])[:, None]
     column = FIRST + tl.arange(0, tile.shape[1])[None, :]
-    mask = (row >= first_row) & (row < rows) & (column < D)
+    mask = (row < rows) & (column < D)
     tl.store(ptr + (row * stride + column), round_to(tile, ptr.dtype.element_ty), mask=mask)
 
 
@@ -78,9 +82,12 @@ def _logits(q, k, REST: tl.constexpr):
 def _attend_tile(
     q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, queries, keys, scale,
     left, right, sink_ptr, D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, FIXED_PEAK: tl.constexpr,
 ):  # fmt: skip
-    """Up to BLOCK_Q queries over their segment's keys. `queries` counts to the segment's end."""
+    """Up to BLOCK_Q queries over their segment's keys. Returns each row's sum of weights.
+
+    `queries` counts to the segment's end.
+    """
     dtype: tl.constexpr = q_ptr.dtype.element_ty
     q = _load_heads(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
     row, column = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_K)[None, :]
@@ -117,15 +124,17 @@ def _attend_tile(
         logits = _logits(q, k_tile, REST)
         if left is not None:
             logits = within_window(logits, row[:, None], column, origin - first, left + right)
-        new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
-        decay = tl.exp2(peak - new_peak)
-        peak = new_peak
+        if not FIXED_PEAK:
+            new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
+            decay = tl.exp2(peak - new_peak)
+            peak = new_peak
+            total *= decay
+            sum_main *= decay[:, None]
+            if REST:
+                sum_rest *= decay[:, None]
         exponentials = tl.exp2(logits * scale - peak[:, None])
-        total = total * decay + tl.sum(exponentials, 1)
+        total += tl.sum(exponentials, 1)
         weights = round_to(exponentials, dtype)
-        sum_main *= decay[:, None]
-        if REST:
-            sum_rest *= decay[:, None]
         sum_main = dot(weights, v_tile[0], sum_main)
         if REST:
             sum_rest = dot(weights, v_tile[1], sum_rest)
@@ -134,9 +143,10 @@ def _attend_tile(
     if left is not None:
         has_keys &= origin + row + left + right >= 0
     inverse = softmax_inverse(total, peak, has_keys, sink_ptr)[:, None]
-    _store(out_ptr, out_stride, 0, queries, sum_main * inverse, 0, D)
+    _store(out_ptr, out_stride, queries, sum_main * inverse, 0, D)
     if REST:
-        _store(out_ptr, out_stride, 0, queries, sum_rest * inverse, MAIN, D)
+        _store(out_ptr, out_stride, queries, sum_rest * inverse, MAIN, D)
+    return total
 
 
 @triton.jit(**UNSPECIALIZED)
@@ -147,7 +157,7 @@ def encoder_attend(
     v_batch_stride: tl.int64, v_row_stride, v_head_stride: tl.int64,
     scale, left, right, sinks_ptr, HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
     D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, FIXED_PEAK: tl.constexpr,
 ):  # fmt: skip
     """Strides count UNIT elements. Without offsets, each batch entry is one segment.
 
@@ -166,42 +176,39 @@ def encoder_attend(
 
     if q_offsets_ptr is None:
         tiles = tl.cdiv(queries, BLOCK_Q)
-        entry, row = (tile // tiles).to(tl.int64), tile % tiles * BLOCK_Q
-        _attend_tile(
-            q_ptr + entry * q_batch_stride * UNIT + row.to(tl.int64) * q_stride,
-            k_ptr + entry * k_batch_stride * UNIT,
-            v_ptr + entry * v_batch_stride * UNIT,
-            out_ptr + (entry * queries + row) * out_stride,
-            q_stride, k_stride, v_stride, out_stride, queries - row, keys, scale,
-            left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K,
-        )  # fmt: skip
+        entry, tile = (tile // tiles).to(tl.int64), tile % tiles
+        q_ptr += entry * q_batch_stride * UNIT
+        k_ptr += entry * k_batch_stride * UNIT
+        v_ptr += entry * v_batch_stride * UNIT
+        out_ptr += entry * queries * out_stride
+        start, end = 0, queries
     else:
-        own_start = tile * BLOCK_Q
-        own_end = tl.minimum(own_start + BLOCK_Q, queries)
-        used = clamped_offset(q_offsets_ptr, segments, queries)
-        segment = _segment_of(own_start, q_offsets_ptr, segments)
+        # The rows past the last offset are one more segment, without keys.
+        segment = _segment_of(tile, q_offsets_ptr, segments, BLOCK_Q)
+        following = tl.minimum(segment + 1, segments)
         start = clamped_offset(q_offsets_ptr, segment, queries)
-        while (segment < segments) & (start < own_end):
-            end = clamped_offset(q_offsets_ptr, segment + 1, queries)
-            key_start = clamped_offset(k_offsets_ptr, segment, keys)
-            key_count = tl.maximum(clamped_offset(k_offsets_ptr, segment + 1, keys) - key_start, 0)
-            row = start + tl.cdiv(tl.maximum(own_start - start, 0), BLOCK_Q) * BLOCK_Q
-            if row < tl.minimum(end, own_end):
-                _attend_tile(
-                    q_ptr + row.to(tl.int64) * q_stride,
-                    k_ptr + key_start.to(tl.int64) * k_stride,
-                    v_ptr + key_start.to(tl.int64) * v_stride,
-                    out_ptr + row.to(tl.int64) * out_stride,
-                    q_stride, k_stride, v_stride, out_stride, end - row, key_count, scale,
-                    left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K,
-                )  # fmt: skip
-            segment += 1
-            start = end
-        if used < own_end:
-            own_ptr, rows = out_ptr + own_start.to(tl.int64) * out_stride, own_end - own_start
-            zeros = tl.zeros((BLOCK_Q, MAIN), tl.float32)
-            for first in tl.static_range(0, D, MAIN):
-                _store(own_ptr, out_stride, used - own_start, rows, zeros, first, D)
+        end = clamped_offset(q_offsets_ptr, following, queries)
+        end = tl.where(segment < segments, end, queries)
+        tile -= start // BLOCK_Q + segment
+        key_start = clamped_offset(k_offsets_ptr, segment, keys)
+        keys = tl.maximum(clamped_offset(k_offsets_ptr, following, keys) - key_start, 0)
+        k_ptr += key_start.to(tl.int64) * k_stride
+        v_ptr += key_start.to(tl.int64) * v_stride
+
+    if (tile >= 0) & (tile < tl.cdiv(end - start, BLOCK_Q)):
+        row = start + tile * BLOCK_Q
+        q_ptr += row.to(tl.int64) * q_stride
+        out_ptr += row.to(tl.int64) * out_stride
+        total = _attend_tile(
+            q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, end - row, keys,
+            scale, left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K, FIXED_PEAK,
+        )  # fmt: skip
+        if FIXED_PEAK and tl.max(tl.where(total > _LARGEST_TOTAL, 1, 0)) > 0:
+            # With the same tiles, the compiler would spill their addresses to keep them for this.
+            _attend_tile(
+                q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, end - row,
+                keys, scale, left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K // 2, False,
+            )  # fmt: skip
 
 
 @triton.jit(**UNSPECIALIZED)

@@ -119,10 +119,15 @@ def test_logits_far_from_zero(backend):
     check_packed(backend, (q.abs() * 8, -k.abs() * 8, v), [150])
 
 
-@pytest.mark.parametrize("rise", [8, 40, 400])
-def test_logits_that_rise_along_the_keys(backend, rise):
+@pytest.mark.parametrize(
+    ("rise", "dtype"),
+    [(rise, torch.float16) for rise in (8, 40, 400)]
+    # Just within a fixed peak's range, past it, and past float32's.
+    + [(rise, torch.bfloat16) for rise in (40, 60, 400)],
+)
+def test_logits_that_rise_along_the_keys(backend, rise, dtype):
     """Each tile of keys outweighs all before it, for some queries only."""
-    q, k, v = random_qkv(20, 1, 80, backend.device, keys=400)
+    q, k, v = random_qkv(20, 1, 80, backend.device, dtype, keys=400)
     q[:, :, 0] = torch.arange(20, device=backend.device)[:, None] % 3 - 1
     k[:, :, 0] = torch.linspace(0, 8 * rise, 400, device=backend.device)[:, None]
     check_packed(backend, (q, k, v), [20], [400], scale=0.125)
