@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shared_ops.index_inputs.ops import *  # noqa: F403
     from shared_ops.indexer.ops import *  # noqa: F403
     from shared_ops.jet.ops import *  # noqa: F403
+    from shared_ops.latent_inputs.ops import *  # noqa: F403
     from shared_ops.mhc.ops import *  # noqa: F403
     from shared_ops.pooling.call import PoolState as PoolState
     from shared_ops.pooling.ops import *  # noqa: F403
@@ -36,6 +37,7 @@ _EXPORTS = {
         "quantize_index_queries",
         "write_index_cache",
     ),
+    "latent_inputs.ops": ("prepare_latent_inputs",),
     "encoder.ops": ("encoder_attention",),
     "jet.ops": ("dynamic_conv", "gated_delta_rule", "gated_rms_norm"),
     "experts.ops": ("dequantize_weight", "routed_experts"),

@@ -82,11 +82,23 @@ def _indexer(make: _Inputs) -> torch.Tensor:
 
 
 def _index_inputs(make: _Inputs) -> torch.Tensor:
-    """The keys. The queries take the same steps, but their rounding would hide a small fault."""
-    q, k, weights = make.normal(3, 64, 128), make.normal(3, 128), make.normal(3, 64)
+    """The keys, in float32 everywhere: a rounding before e4m3's would move some by a whole step."""
+    q, k, weights = (make.normal(3, *shape).float() for shape in ((64, 128), (128,), (64,)))
     rope, norm = tuple(make.normal(2, 9, 32)), (make.normal(128), make.normal(128))
-    inputs = q, k, weights, make.ints([8, 0, 3]), rope, norm
-    return ops.prepare_index_inputs(*inputs, norm_eps=1e-6, interleaved=False, hadamard=True)[2]
+    cache, at = make.zeros(1, 9, 132, dtype=torch.uint8), make.ints([8, 0, 3])
+    inputs = q, k, weights, at, rope, norm, cache, at
+    ops.prepare_index_inputs(*inputs, norm_eps=1e-6, interleaved=False, hadamard=True)
+    keys, scales = ops.index_cache_views(cache.cpu())
+    return keys.float() * scales[..., None]
+
+
+def _latent_inputs(make: _Inputs) -> torch.Tensor:
+    """The queries, then the cache's rows."""
+    q, key_weights = make.normal(3, 4, 192), make.normal(4, 128, 512, scale=128**-0.5)
+    kv, at = make.zeros(1, 9, 576), make.ints([8, 0, 3])
+    inputs = q, key_weights, make.normal(3, 576), at, tuple(make.normal(2, 9, 32)), kv, at
+    q = ops.prepare_latent_inputs(*inputs, norm_weight=make.normal(512), norm_eps=1e-6)
+    return torch.cat([q.flatten(0, 1), kv[0]])
 
 
 def _encoder_attention(make: _Inputs) -> torch.Tensor:
@@ -167,6 +179,7 @@ _CHECKS: dict[str, _Check] = {
     "sparse MLA": partial(_sparse_mla, "plain"),
     "sparse MLA, fp8 cache": partial(_sparse_mla, "fp8_ds_mla"),
     "sparse MLA, V4's two caches": _two_caches,
+    "sparse MLA's norm and rope": _latent_inputs,
     "indexer": _indexer,
     "indexer's norm and rope": _index_inputs,
     "encoder attention": _encoder_attention,

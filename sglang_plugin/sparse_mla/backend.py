@@ -9,7 +9,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
 from sglang_plugin.sparse_mla.base import TokenMapBackend
-from sglang_plugin.sparse_mla.indexer import warm_up_glue
+from sglang_plugin.sparse_mla.indexer import TwinhullIndexer
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_indexer
@@ -25,15 +25,16 @@ class SparseMlaBackend(TokenMapBackend):
         kv_format = "fp8_ds_mla" if pool.dsa_kv_cache_store_fp8 else "plain"
         batch_invariant = get_exec().deterministic.enable_deterministic_inference
         self.attention = LatentAttention(pool.kv_lora_rank, kv_format, batch_invariant)
-        self._warm_up(runner.model_config)
-        warm_up_glue(runner.model, runner.model_config.dtype)
+        self._warm_up(runner.model_config, runner.model)
 
-    def _warm_up(self, model: Any) -> None:
+    def _warm_up(self, model: Any, network: torch.nn.Module) -> None:
         config, pool = model.hf_config, self.token_to_kv_pool
         rows = torch.zeros_like(self._latent_cache(pool.start_layer)[:1])
         warm_up_attention(config, model.dtype, rows, self.attention, self._heads(config))
-        page = (1, self.page_size, pool.index_head_dim + SCALE_BYTES)
-        warm_up_indexer(config, model.dtype, rows.new_zeros(page, dtype=torch.uint8), as_slots=True)
+        page = rows.new_zeros((1, self.page_size, pool.index_head_dim + SCALE_BYTES)).byte()
+        # A pipeline stage may have none.
+        if layer := next((x for x in network.modules() if isinstance(x, TwinhullIndexer)), None):
+            warm_up_indexer(config, model.dtype, page, layer.glue)
 
     def _heads(self, config: Any) -> int:
         return config.num_attention_heads // get_parallel().attn_tp_size

@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_device, get_parallel
 from torch import nn
 
 from shared_ops.models.sparse.config import INNER_NORM_EPS
-from shared_ops.models.sparse.layer import SPLIT_MIN_TOKENS, index_operands, select_keys
+from shared_ops.models.sparse.layer import SPLIT_MIN_TOKENS, IndexGlue, select_keys
 from shared_ops.models.sparse.ranks import Ranks
 
 
@@ -22,15 +22,6 @@ def stock_rotates(config: Any) -> bool:
     is_interleaved = getattr(config, "indexer_rope_interleave", False)
     is_fused_without = is_interleaved and not envs.SGLANG_DISABLE_DSA_INDEXER_FUSION.get()
     return bool(getattr(config, "index_apply_hadamard", True)) and not is_fused_without
-
-
-def warm_up_glue(model: nn.Module, dtype: torch.dtype) -> None:
-    """Its kernel is specialised on the layer's own tables, so `warm_up_indexer` leaves it out."""
-    if layer := next((x for x in model.modules() if isinstance(x, TwinhullIndexer)), None):
-        zeros = layer.k_norm.weight.new_zeros
-        q, k, weights = (zeros((2, width), dtype=dtype) for width in layer.widths)
-        positions = zeros(2, dtype=torch.int64)
-        index_operands(q, k, weights, positions, layer.k_norm, layer.rotary_emb, layer.rotates)
 
 
 class IndexerWeights(nn.Module):
@@ -49,7 +40,6 @@ class IndexerWeights(nn.Module):
         **for_stock_kernels: Any,
     ) -> None:
         super().__init__()
-        self.widths = index_n_heads * index_head_dim, index_head_dim, index_n_heads
 
         def linear(name: str, inputs: int, outputs: int, quantization: Any) -> nn.Module:
             return ReplicatedLinear(
@@ -87,7 +77,6 @@ class TwinhullIndexer(IndexerWeights):
     ) -> None:
         super().__init__(config=config, **of_the_weights)
         self.index_topk = index_topk
-        self.rotates = stock_rotates(config)
         self.rotary_emb = get_rope_wrapper(
             rope_head_dim,
             rotary_dim=rope_head_dim,
@@ -97,6 +86,7 @@ class TwinhullIndexer(IndexerWeights):
             is_neox_style=is_neox_style,
             device=get_device().device,
         )
+        self.glue = IndexGlue(self.k_norm, self.rotary_emb, stock_rotates(config))
 
     def forward(
         self,
@@ -111,10 +101,11 @@ class TwinhullIndexer(IndexerWeights):
         if forward_batch.forward_mode.is_idle():
             return x.new_full((len(x), self.index_topk), -1, dtype=torch.int32)
         q, k, weights = self.project(x, q_lora)
-        backend, slots = get_attn_backend(), forward_batch.out_cache_loc
+        backend = get_attn_backend()
+        cache, slots = backend.index_cache(layer_id), forward_batch.out_cache_loc
         return select_keys(
-            *index_operands(q, k, weights, positions, self.k_norm, self.rotary_emb, self.rotates),
-            *(backend.index_cache(layer_id), slots, backend.token_map(len(x))),
+            *self.glue(q, k, weights, positions, cache, slots),
+            *(cache, backend.token_map(len(x))),
             topk=self.index_topk,
             as_slots=True,
             split_among=_prefill_ranks(forward_batch),

@@ -86,16 +86,19 @@ def prepare_index_inputs(
     positions: torch.Tensor,
     rope: tuple[torch.Tensor, ...],
     norm: tuple[torch.Tensor, torch.Tensor],
+    cache: torch.Tensor,
+    slots: torch.Tensor,
     *,
     norm_eps: float,
     interleaved: bool,
     hadamard: bool = False,
     backend: str | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """All between the projections and the scores, for DeepSeek V3.2's and GLM-5's indexer.
 
     The key passes a layer norm. Rope turns the first channels of the key and of each query. The
-    queries are then rounded as `quantize_index_queries` does.
+    queries are then rounded as `quantize_index_queries` does, and the key is stored as
+    `write_index_cache` does.
 
     Args:
         q, weights: [tokens, heads, dim] and [tokens, heads].
@@ -103,18 +106,21 @@ def prepare_index_inputs(
         positions: int32 or int64 [tokens]. One outside the tables gives NaN.
         rope: the cosines and the sines, each [positions, pairs].
         norm: the layer norm's weight and bias, each [dim].
-        norm_eps: what it adds to the variance.
+        cache, slots: as for `write_index_cache`.
+        norm_eps: what the norm adds to the variance.
         interleaved: a pair is two adjacent channels. Otherwise it is i and i + pairs.
         hadamard: rotate queries and keys after rope, as SGLang does. dim must be a power of two.
         backend: a backend's name, or None for the fastest that supports the call.
 
     Returns:
-        The first two arguments of `indexer_topk`, and the key for `write_index_cache`.
+        The first two arguments of `indexer_topk`.
     """
     _check_queries(q, weights)
     (tokens, heads, dim), device = q.shape, q.device
     check_tensor("k", k, (tokens, dim), (q.dtype,), device)
     check_tensor("positions", positions, (tokens,), INDEX_DTYPES, device)
+    check_cache(cache, dim, device)
+    check_tensor("slots", slots, (tokens,), INDEX_DTYPES, device)
     check_rope(rope, dim, device)
     for name, tensor in zip(("weight", "bias"), norm, strict=True):
         check_tensor(f"norm's {name}", tensor, (dim,), FLOAT_DTYPES, device)
@@ -123,11 +129,11 @@ def prepare_index_inputs(
     check_flag("hadamard", hadamard)
     if hadamard and dim & (dim - 1):
         raise ValueError(f"hadamard needs a dim that is a power of two; got {dim}")
-    values, keys = q.new_empty(q.shape, dtype=E4M3), k.new_empty(k.shape)
+    values = q.new_empty(q.shape, dtype=E4M3)
     scales = q.new_empty((tokens, heads), dtype=torch.float32)
     steps = Steps(rope[0], rope[1], *norm, float(norm_eps), interleaved, hadamard)
-    _prepare(q, k, weights, positions, *steps, values, scales, keys, backend)
-    return values, scales, keys
+    _prepare(q, k, weights, positions, *steps, values, scales, cache, slots, backend)
+    return values, scales
 
 
 def _check_queries(q: torch.Tensor, weights: torch.Tensor) -> None:
@@ -173,14 +179,15 @@ def _write_index_cache(
         run(k, cache, slots)
 
 
-@opaque_op("prepare_index_inputs", mutates=("values", "scales", "keys"))
+@opaque_op("prepare_index_inputs", mutates=("values", "scales", "cache"))
 def _prepare(
     q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, positions: torch.Tensor,
     cos: torch.Tensor, sin: torch.Tensor, norm_weight: torch.Tensor, norm_bias: torch.Tensor,
     norm_eps: float, interleaved: bool, hadamard: bool,
-    values: torch.Tensor, scales: torch.Tensor, keys: torch.Tensor, backend: str | None,
+    values: torch.Tensor, scales: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor,
+    backend: str | None,
 ) -> None:  # fmt: skip
     run = PREPARE_INDEX_INPUTS.select(backend, q.device, q.dtype, dim=q.shape[2])
     if len(q):
         steps = Steps(cos, sin, norm_weight, norm_bias, norm_eps, interleaved, hadamard)
-        run(q, k, weights, positions, steps, values, scales, keys)
+        run(q, k, weights, positions, steps, values, scales, cache, slots)

@@ -40,11 +40,11 @@ def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor)
 
 def prepare_index_inputs(
     q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, positions: torch.Tensor, steps: Steps,
-    values: torch.Tensor, scales: torch.Tensor, keys: torch.Tensor,
+    values: torch.Tensor, scales: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor,
 ) -> None:  # fmt: skip
     (tokens, heads, dim), (length, pairs) = q.shape, steps.cos.shape
     launch, block_rows = _launcher(
-        prepare_index_inputs_kernel, gpu_of(q.device), dim, PAIRS=pairs,
+        prepare_index_inputs_kernel, gpu_of(q.device), dim, PAIRS=pairs, PAGE=cache.shape[1],
         INTERLEAVED=steps.interleaved, ROTATIONS=(dim.bit_length() - 1) * steps.hadamard,
     )  # fmt: skip
     q, k, weights, positions, cos, sin, norm_weight, norm_bias = map(
@@ -53,7 +53,8 @@ def prepare_index_inputs(
     launch(
         (cdiv(tokens * heads, block_rows) + cdiv(tokens, block_rows),),
         q, k, weights, Tables(positions, cos, cos.stride(0), sin, sin.stride(0), length),
-        norm_weight, norm_bias, steps.norm_eps, values.view(torch.uint8), scales, keys,
+        norm_weight, norm_bias, steps.norm_eps, values.view(torch.uint8), scales,
+        cache, dense_rows(slots), len(cache), cache.stride(0),
         tokens, heads, q.stride(0), q.stride(1), k.stride(0), weights.stride(0),
     )  # fmt: skip
 

@@ -31,7 +31,7 @@ def write_index_cache(k: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor)
 
 def prepare_index_inputs(
     q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, positions: torch.Tensor, steps: Steps,
-    values: torch.Tensor, scales: torch.Tensor, keys: torch.Tensor,
+    values: torch.Tensor, scales: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor,
 ) -> None:  # fmt: skip
     norm = k.shape[1:], steps.norm_weight.float(), steps.norm_bias.float(), steps.norm_eps
     for some in row_pieces(len(q), q[0].numel() + k.shape[1]):
@@ -40,7 +40,8 @@ def prepare_index_inputs(
         heads = torch.cat([q[some].float(), (layer_norm(key, *norm) + overflow)[:, None]], 1)
         heads = _turned(heads, positions[some], steps)
         values[some], row_scales = _round_rows(heads[:, :-1])
-        scales[some], keys[some] = row_scales * weights[some], heads[:, -1]
+        scales[some] = row_scales * weights[some]
+        write_index_cache(heads[:, -1].to(k.dtype), cache, slots[some])
 
 
 def _turned(x: torch.Tensor, positions: torch.Tensor, steps: Steps) -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Tile sizes for the indexer's inputs. The kernels are bound by memory, and are not tuned."""
+"""Tile sizes for the indexer's inputs."""
 
 from shared_ops.runtime.arithmetic import next_power_of_2
 
+# On an H100, `prepare_index_inputs` of 8,192 tokens took 100 µs, and 113 at half or twice this.
 _VALUES_PER_PROGRAM = 2048
 
 

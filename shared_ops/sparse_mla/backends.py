@@ -24,7 +24,7 @@ _HOPPER_FORMATS = {
 _SMALLEST_TILE = 16  # of a product
 
 
-def _format_refusal(
+def format_refusal(
     device: torch.device, dtype: torch.dtype, kv_format: PageFormat = PLAIN, alignment: int = 16
 ) -> str | None:
     if kv_format.device_code is None:
@@ -48,7 +48,7 @@ def _portable_refusal(
         return f"d_v must be at most {LATENT_DIM}, not {d_v}"
     if (kv_format.scale_group or 0) % _SMALLEST_TILE:
         return f"the scale groups of {kv_format.name} are not multiples of {_SMALLEST_TILE} values"
-    return _format_refusal(device, dtype, kv_format, alignment)
+    return format_refusal(device, dtype, kv_format, alignment)
 
 
 def _hopper_refusal(
@@ -75,7 +75,7 @@ SPARSE_MLA_ATTENTION = Operator(
 )
 WRITE_MLA_CACHE = Operator(
     "write_mla_cache",
-    triton_backend(f"{_PACKAGE}.portable:write_cache", FLOAT_DTYPES, _format_refusal),
+    triton_backend(f"{_PACKAGE}.portable:write_cache", FLOAT_DTYPES, format_refusal),
     reference_backend(f"{_PACKAGE}.reference:write_cache"),
 )
 READ_MLA_CACHE = Operator(

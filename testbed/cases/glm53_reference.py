@@ -19,7 +19,7 @@ NEW_TOKENS = 8
 PROMPT_LENGTHS = (300, 252, 31, 2, 1)
 OPERATORS = {
     *("gated_pool", "pools_to_tokens", "write_index_cache", "indexer_topk"),
-    *("write_mla_cache", "sparse_mla_attention", "mhc_pre", "mhc_post"),
+    *("sparse_mla_attention", "mhc_pre", "mhc_post"),
 }
 WORDS = "w5 w6 w7"  # before the picture
 

@@ -16,7 +16,7 @@ BACKEND = ("--attention-backend", "twinhull_sparse_mla")
 FLAGS = (*BACKEND, "--chunked-prefill-size", 64)
 FLOAT32 = ("--dtype", "float32")
 FP8_CACHE = ("--kv-cache-dtype", "fp8_e4m3")
-OPERATORS = {"sparse_mla_attention", "write_mla_cache", "write_index_cache", "indexer_topk"}
+OPERATORS = {"sparse_mla_attention", "write_mla_cache", "prepare_index_inputs", "indexer_topk"}
 
 
 def answers(server, family):

@@ -75,7 +75,7 @@ def share_of_the_right_keys(runner):
     runner.attn_backend.init_forward_metadata(batch)
     with forward_context(ForwardContext(attn_backend=runner.attn_backend)):
         slots = indexer(x[-1:], q_lora[-1:], positions[-1:], batch, 0)
-    return indexer.rotates, float(torch.isin(slots[0] - PAGE, exact).float().mean())
+    return indexer.glue.rotates, float(torch.isin(slots[0] - PAGE, exact).float().mean())
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""One small call of each operator of pooling, mHC, rope and the experts, by name."""
+"""One small call of each of a layer's lesser operators, by name."""
 
 import torch
 
 from tests.shared_ops.experts.problems import Experts
+from tests.shared_ops.latent_inputs.problems import problem as latent_inputs
 from tests.shared_ops.mhc import problems as mhc
 from tests.shared_ops.pooling.problems import V4_INDEX, Requests
 from tests.shared_ops.rope.problems import rope_tables
@@ -30,6 +31,7 @@ def _post(device, tokens=3):
 
 CALLS = {
     "apply_rope": _rope,
+    "prepare_latent_inputs": latent_inputs,
     "gated_pool": _pool,
     "pools_to_tokens": _expansion,
     "mhc_pre": lambda device, tokens=2: mhc.arguments(device, tokens),

@@ -29,6 +29,7 @@ from tests.shared_ops.index_inputs import test_prepare
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
 from tests.shared_ops.jet.test_mlp import assert_exact_to_rounding, operands
+from tests.shared_ops.latent_inputs import problems as latent_inputs
 from tests.shared_ops.layer_calls import CALLS
 from tests.shared_ops.mhc import problems as mhc
 from tests.shared_ops.pooling.problems import GLM, V4_RATIO_4, V4_RATIO_128, Requests
@@ -107,6 +108,8 @@ def layer_steps(backend):
         requests.step(backend, (0, 0, 6), (1, 0, 3), padding=1)
         requests.step(backend, (1, 3, 5), (0, 6, 260))
     pools_to_tokens(**CALLS["pools_to_tokens"](GPU), backend=backend)
+    call = latent_inputs.problem(GPU, 67, 3, 192, 32, torch.bfloat16, "fp8_ds_mla_pow2")
+    latent_inputs.assert_prepares(call, backend)
     call = CALLS["apply_rope"](GPU)
     apply_rope(**call, backend=backend)
     apply_rope(**call | {"norm_eps": None}, inverse=True, out=call["x"], backend=backend)

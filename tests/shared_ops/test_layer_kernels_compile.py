@@ -33,6 +33,13 @@ def tables():
     return torch.empty(64, 64).chunk(2, 1)
 
 
+def latent_inputs(tokens):
+    kv, rows = torch.empty(tokens + 1, 64, 656, dtype=torch.uint8), half(tokens, 576)
+    call = half(tokens, 8, 256), half(8, 192, 512), rows, indices(tokens), tables(), kv
+    steps = {"norm_weight": half(512), "norm_eps": 1e-6, "kv_format": "fp8_ds_mla_pow2"}
+    ops.prepare_latent_inputs(*call, indices(tokens), **steps, **TRITON)
+
+
 def pool(tokens, ratio=4, dim=512, overlap=True, page_size=4, finished=True):
     width = dim * (1 + overlap)
     memory = torch.empty(tokens, page_size or 128, 2 * width)
@@ -69,6 +76,7 @@ def experts(tokens, weight_format):
 def serve_growing_batches(weight_format):
     for tokens in (1, 16, 17, 300):
         ops.apply_rope(half(tokens, 64, 512), indices(tokens), tables(), norm_eps=1e-6, **TRITON)
+        latent_inputs(tokens)
         pool(tokens)
         ops.pools_to_tokens(indices(tokens, 512), indices(tokens), 4, **TRITON)
         mhc(tokens)
@@ -90,7 +98,7 @@ def assert_the_first_batch_compiles_all(launches, arch):
     assert_fit(launches, arch)
     first = launches[: [launch.kernel for launch in launches].index("sum_pairs") + 1]
     assert {launch.binary for launch in launches} == {launch.binary for launch in first}
-    assert len({launch.kernel for launch in first}) == 10
+    assert len({launch.kernel for launch in first}) == 11
 
 
 @pytest.mark.parametrize("arch", cases([80, 89, 90, 100, 120]))

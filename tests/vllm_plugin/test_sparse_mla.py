@@ -10,7 +10,10 @@ from testbed.vllm_engine import ON_GPU, Engine, tensorized
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="see test_sparse_mla_gpu.py")]
 
 BACKEND = "TWINHULL_SPARSE_MLA"
-OPERATORS = ("write_mla_cache", "write_index_cache", "indexer_topk", "sparse_mla_attention")
+OPERATORS = (
+    *("prepare_latent_inputs", "prepare_index_inputs"),
+    *("indexer_topk", "sparse_mla_attention"),
+)
 RAN_ON_REFERENCE = {(operator, "reference") for operator in OPERATORS}
 CHUNK = 48
 

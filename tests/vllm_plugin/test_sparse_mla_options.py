@@ -144,7 +144,7 @@ def test_a_checkpoint_that_asks_for_an_fp8_cache_gets_it_unless_overruled(
     assert config.cache_config.cache_dtype == served
 
 
-def test_compiled_graphs_are_cut_at_the_indexer():
+def test_compiled_graphs_are_cut_where_a_step_is_read():
     import torch
     from vllm.config import CompilationConfig, CompilationMode
 
@@ -152,7 +152,9 @@ def test_compiled_graphs_are_cut_at_the_indexer():
     compilation = CompilationConfig(mode=CompilationMode.VLLM_COMPILE)
     compilation.set_splitting_ops_for_v1("naive")
     import_module("vllm_plugin.sparse_mla.indexer")
-    assert torch.ops.twinhull.vllm_select_keys.default.name() in compilation.splitting_ops
+    import_module("vllm_plugin.sparse_mla.layer")
+    for op in (torch.ops.twinhull.vllm_select_keys, torch.ops.twinhull.vllm_prepare_latents):
+        assert op.default.name() in compilation.splitting_ops
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_ds_mla"])

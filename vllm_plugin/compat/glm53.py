@@ -1,11 +1,13 @@
 """Putting twinhull's layers into vLLM's GLM-5.3-Flash, only when its backend is chosen."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 from vllm_plugin.compat.patch import Patch
+from vllm_plugin.compat.sparse_mla import USE_OUR_LAYER
 
 _MODEL = "vllm.models.glm5next.common.model"
 
@@ -72,6 +74,10 @@ WHILE_BUILDING = (
         replace=lambda _: _ours("indexer:PooledIndexer"),
         reason="vLLM's indexer needs DeepGEMM and Triton's fp8, and chunks that start a pool.",
         removable_when="vLLM's sparse models take their indexer from the attention backend.",
+    ),
+    replace(
+        USE_OUR_LAYER,
+        target="vllm.models.glm5next.common.attention:MultiHeadLatentAttentionWrapper",
     ),
     Patch(
         target="vllm.model_executor.layers.mla:MLAAttention",

@@ -23,7 +23,8 @@ def _configure_first(verify: Callable[[Any], None]) -> Callable[[Any], None]:
         if not choice.choose_backend(self):
             return verify(self)
         options.configure(self)
-        split_graphs_at(f"twinhull::{names.INDEXER_OP}")
+        for op in (names.INDEXER_OP, names.LATENT_OP):
+            split_graphs_at(f"twinhull::{op}")
         dtype = self.model_config.dtype
         reason = "its kernels take 16-bit queries" if dtype.itemsize > 2 else None
         run_the_reference_eagerly(self, names.SPARSE_MLA_BACKEND, reason)
@@ -117,6 +118,21 @@ USE_OUR_INDEXER = Patch(
     reason="vLLM's indexer refuses to be built without DeepGEMM. Held while our model is built.",
     removable_when="vLLM's sparse models take their indexer from the attention backend.",
 )
+USE_OUR_LAYER = Patch(
+    target="vllm.model_executor.models.deepseek_v2:MultiHeadLatentAttentionWrapper",
+    parameters=(
+        *("hidden_size", "num_heads", "scale", "qk_nope_head_dim", "qk_rope_head_dim"),
+        *("v_head_dim", "q_lora_rank", "kv_lora_rank", "mla_modules", "cache_config"),
+        *("quant_config", "prefix", "skip_topk", "non_causal_multi_token_decode"),
+        *("allow_short_prefill_indexer_scoring_skip", "fuse_qkv_rmsnorm", "shardq_eligible"),
+    ),
+    replace=lambda _: pkgutil.resolve_name("vllm_plugin.sparse_mla.layer:SparseLayer"),
+    reason=(
+        "vLLM's layer launches a kernel for each norm, rope and copy, and registering another "
+        "would replace it for every model. Held while our model is built."
+    ),
+    removable_when="vLLM's sparse models take their layer from the attention backend.",
+)
 CHECK_RELOADS = Patch(
     target="vllm.model_executor.model_loader.base_loader:BaseModelLoader.reload_model",
     parameters=("self", "vllm_config", "model_config", "model", "is_checkpoint_format"),
@@ -148,6 +164,7 @@ PATCHES = [
     CONFIGURE,
     USE_OUR_MODEL,
     USE_OUR_INDEXER,
+    USE_OUR_LAYER,
     CHECK_RELOADS,
     SKIP_BF16_ROUTER,
     CHECK_ADAPTERS,

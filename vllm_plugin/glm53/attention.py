@@ -9,7 +9,6 @@ from vllm.v1.attention.backend import MultipleOf
 
 from shared_ops.formats import FP8_NOPE
 from shared_ops.models.glm53.layer import POOL
-from shared_ops.models.sparse.warm_up import warm_up_attention
 from vllm_plugin.sparse_mla.backend import SparseMLABackend, SparseMLAImpl
 
 BLOCK_MULTIPLE = POOL * 64  # the indexer's Hopper kernel takes pages of whole 64-key tiles
@@ -26,12 +25,7 @@ class RopelessImpl(SparseMLAImpl):
 
     def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
         # Other caches lie between this one's pages, and spaced pages have kernels of their own.
-        pages = page.new_zeros((4, *page.shape[1:]))[::2]
-        warm_up_attention(model.hf_text_config, model.dtype, pages, self.attention, self.num_heads)
-
-    def forward_mqa(self, q: Any, *args: Any, **kwargs: Any) -> Any:
-        """Joining the queries to their empty rope part would copy them."""
-        return super().forward_mqa(q[0] if isinstance(q, tuple) else q, *args, **kwargs)
+        super().warm_up(model, page.new_zeros((4, *page.shape[1:]))[::2])
 
 
 class RopelessBackend(SparseMLABackend):

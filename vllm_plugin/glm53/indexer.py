@@ -6,58 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.config import CacheConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.attention import get_attention_context
-from vllm.model_executor.layers.layernorm import LayerNorm
-from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.sparse_attn_indexer import (
-    fuse_indexer_wk_weights_proj,
-    init_indexer_wk_weights_proj,
-)
 
-from shared_ops import PoolState
+from shared_ops import PoolState, positions_to_slots
 from shared_ops.formats.index_page import SCALE_BYTES
 from shared_ops.models.glm53.layer import POOL, add_pooling_weights, select_tokens
-from shared_ops.models.sparse.config import INNER_NORM_EPS
 from shared_ops.models.sparse.layer import selection_scratch_bytes
 from vllm_plugin.glm53.caches import OpenPoolCache, PooledKeyCache
+from vllm_plugin.sparse_mla.indexer import IndexerWeights
 
 
-class PooledIndexer(nn.Module):
-    """Takes the arguments of vLLM's `Indexer` for this model, which needs DeepGEMM and sm89."""
-
-    wk_weights_proj: nn.Module  # `wk` and `weights_proj` of the checkpoint, as one product
+class PooledIndexer(IndexerWeights):
     index_kpool_compress_gate: nn.Parameter
     index_kpool_compress_ape: nn.Parameter
 
-    def __init__(
-        self,
-        vllm_config: VllmConfig,
-        config: Any,
-        hidden_size: int,
-        q_lora_rank: int,
-        quant_config: Any,
-        cache_config: CacheConfig,
-        topk_indices_buffer: torch.Tensor,
-        prefix: str = "",
-    ) -> None:
-        super().__init__()
-        self.topk_tokens = config.index_topk
-        self.n_head = config.index_n_heads
-        self.head_dim = config.index_head_dim
-        self.most_pools = vllm_config.model_config.max_model_len // POOL
-        self.topk_indices_buffer = topk_indices_buffer
-        self.wq_b = ReplicatedLinear(
-            q_lora_rank,
-            self.n_head * self.head_dim,
-            bias=False,
-            quant_config=quant_config,
-            prefix=f"{prefix}.wq_b",
-        )
-        init_indexer_wk_weights_proj(self, hidden_size, vllm_config.quant_config, prefix)
-        self.k_norm = LayerNorm(self.head_dim, eps=INNER_NORM_EPS, dtype=torch.float32)
+    def add_caches(self, vllm_config: VllmConfig, config: Any, prefix: str) -> None:
         add_pooling_weights(self, config)
-        common = {"cache_config": cache_config, "index_kpool": POOL}
+        common = {"cache_config": vllm_config.cache_config, "index_kpool": POOL}
         self.k_cache = PooledKeyCache(
             head_dim=self.head_dim + SCALE_BYTES,
             dtype=torch.uint8,
@@ -71,19 +37,14 @@ class PooledIndexer(nn.Module):
             **common,
         )
 
-    def process_weights_after_loading(self) -> None:
-        fuse_indexer_wk_weights_proj(self)
+    def project_keys(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        k, weights = super().project_keys(hidden_states)
+        return weights, self.k_norm(k), F.linear(hidden_states, self.index_kpool_compress_gate)
 
     def forward(
-        self,
-        hidden_states: torch.Tensor,
-        q_latent: torch.Tensor,
-        positions: torch.Tensor,
-        rotary_emb: nn.Module,
+        self, q_latent: torch.Tensor, keys: tuple[torch.Tensor, ...], positions: torch.Tensor
     ) -> None:
-        k, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], -1)
-        gates = F.linear(hidden_states, self.index_kpool_compress_gate)
-        self._select(self.wq_b(q_latent)[0], weights, self.k_norm(k), gates)
+        self._select(self.wq_b(q_latent)[0], *keys)
 
     @eager_break_during_capture
     def _select(
@@ -92,12 +53,12 @@ class PooledIndexer(nn.Module):
         """Reads the step's metadata, so it stays outside piecewise graphs."""
         pools, _, cache, _ = get_attention_context(self.k_cache.prefix)
         if pools is None:  # show vLLM's memory profiler a full batch's scores and fp8 queries
-            scores = selection_scratch_bytes(len(q), self.most_pools)
+            scores = selection_scratch_bytes(len(q), self.max_model_len // POOL)
             q.new_empty(scores + q.numel(), dtype=torch.uint8)
             return
         requests, _, rings, _ = get_attention_context(self.tail_cache.prefix)
         rows = slice(len(pools.positions))
-        select_tokens(
+        out = select_tokens(
             *(q[rows], weights[rows], k[rows], gates[rows], self.index_kpool_compress_ape),
             cache=cache,
             open_pools=PoolState(rings[:, 0], rings[:, 1], requests.blocks),
@@ -105,3 +66,5 @@ class PooledIndexer(nn.Module):
             topk=self.topk_tokens,
             out=self.topk_indices_buffer[rows],
         )
+        batch, _, latents, _ = get_attention_context(self.attention_name)
+        positions_to_slots(out, batch.block_table, batch.request_ids, latents.shape[1], out=out)

@@ -33,8 +33,6 @@ class DecoderLayer(Glm5NextDecoderLayer):
             setattr(self, name, nn.Parameter(torch.empty(shape, dtype=torch.float32)))
         if self.layer_kind == "kda":
             self.self_attn.o_norm.eps = config.rms_norm_eps  # vLLM leaves its default
-        elif needs_plain_torch(vllm_config):
-            self.self_attn.mla_attn.fuse_qkv_rmsnorm = False
 
     def forward(self, positions: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
         mixing = self.hc_attn_fn, self.hc_attn_scale, self.hc_attn_base

@@ -7,7 +7,6 @@ from vllm import envs
 from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl, MultipleOf
 
-from shared_ops import positions_to_slots
 from shared_ops.models.sparse.chunks import MOST_SCRATCH_BYTES
 from shared_ops.models.sparse.layer import LatentAttention
 from shared_ops.models.sparse.warm_up import warm_up_attention
@@ -23,6 +22,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
     supports_dcp = True
     can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
+    outer: Any  # the `SparseLayer` around this one, which vLLM cannot look up by name
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         self.topk_indices_buffer = topk_indices_buffer
 
     def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
+        self.outer.warm_up(page)
         warm_up_attention(
             model.hf_text_config, model.dtype, page, self.attention, self._heads_attended
         )
@@ -60,9 +61,6 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
     def _heads_attended(self) -> int:
         """Ranks that share the rows each attend with all of their heads."""
         return self.num_heads * self.dcp_world_size
-
-    def record_logical_topk_ready(self) -> None:
-        """The indexer runs on the same stream, so there is nothing to wait for."""
 
     def reserve_workspace(self) -> None:
         """Shows vLLM's memory profiler a full batch's queries (twice) and outputs, in 16 bits."""
@@ -75,36 +73,16 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
                 held[0].new_empty(size + self.topk_indices_buffer.nbytes, dtype=torch.uint8)
             )
 
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: torch.Tensor,
-        k_pe: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
-        kv_cache_dtype: str,
-        k_scale: torch.Tensor,
-        skip_scale: bool = False,
-    ) -> None:
-        if kv_cache.numel() == 0:  # a profiling run
-            return
-        count = min(len(slot_mapping), len(kv_c_normed))  # either may be padded
-        self.attention.write(kv_c_normed[:count], k_pe[:count, 0], kv_cache, slot_mapping[:count])
-
     def forward_mqa(
         self,
-        q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        q: torch.Tensor,
         kv_c_and_k_pe_cache: torch.Tensor,
         attn_metadata: TokenMetadata,
         layer: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        q = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
-        slots = positions_to_slots(
-            self.topk_indices_buffer[: len(q)],
-            attn_metadata.block_table,
-            attn_metadata.request_ids,
-            kv_c_and_k_pe_cache.shape[1],
-        )
+        slots = self.topk_indices_buffer[: len(q)]
         if self.dcp_world_size > 1:  # vLLM merges the ranks' results
+            q = q if layer.dcp_q_replicate else layer.dcp_manager.query_gather(q)
             return self.attention.attend_share(q, kv_c_and_k_pe_cache, slots, self.scale)
         operands = q, kv_c_and_k_pe_cache, slots, attn_metadata
         return self.attention.attend(*operands, self.scale, attn_metadata.chunks), None

@@ -22,8 +22,8 @@ from vllm_plugin.compat.sparse_mla import (
     CHECK_RELOADS,
     SKIP_BF16_ROUTER,
     USE_OUR_INDEXER,
+    USE_OUR_LAYER,
 )
-from vllm_plugin.sparse_mla.rope import replace_unfused_ropes
 
 _STREAMS = ["hidden_states", "residual"]
 
@@ -90,10 +90,10 @@ class SparseMLADraft(DeepSeekMTP):
 @contextmanager
 def _built_for_twinhull(model: nn.Module, config: VllmConfig) -> Iterator[None]:
     is_float32 = config.model_config.dtype == torch.float32
-    with USE_OUR_INDEXER.applied(), SKIP_BF16_ROUTER.applied() if is_float32 else nullcontext():
+    router = SKIP_BF16_ROUTER.applied() if is_float32 else nullcontext()
+    with USE_OUR_INDEXER.applied(), USE_OUR_LAYER.applied(), router:
         yield
     set_latent_norm_eps(model)
-    replace_unfused_ropes(model)
     CHECK_RELOADS.apply()
     if config.lora_config:
         CHECK_ADAPTERS.apply()

@@ -1,4 +1,4 @@
-"""The indexer's norm, rope, rotation and rounding, in one launch.
+"""The indexer's norm, rope, rotation, rounding and cache write, in one launch.
 
 The first programs each take a tile of query heads, and the others a tile of keys. Rope needs each
 channel's partner, which is loaded as a second tile and passes the same norm.
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from shared_ops.index_inputs.kernels.quantize import round_rows
+from shared_ops.index_inputs.kernels.quantize import round_rows, store_keys
 from shared_ops.runtime.launch import unspecialized
-from shared_ops.runtime.triton_helpers import round_to
+from shared_ops.runtime.triton_helpers import inverse_root, round_to
 
 
 @unspecialized("positions", "length")
@@ -40,33 +40,31 @@ def _hadamard(x, ROTATIONS: tl.constexpr):
 
 
 @triton.jit
-def _turned(
-    x, partner, tables, token, exists, dims,
-    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, ROTATIONS: tl.constexpr,
-):  # fmt: skip
+def _angles(tables, token, exists, dims, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """What multiplies each channel and its partner. NaN for a position outside the tables."""
     position = tl.load(tables.positions + token, exists, 0).to(tl.int64)[:, None]
     known = (position >= 0) & (position < tables.length)
     pair = dims // 2 if INTERLEAVED else dims % PAIRS
     is_first = dims % 2 == 0 if INTERLEAVED else dims < PAIRS
-    turns = dims < 2 * PAIRS
-    cos = tl.load(tables.cos + position * tables.cos_stride + pair, known & turns).to(tl.float32)
-    sin = tl.load(tables.sin + position * tables.sin_stride + pair, known & turns).to(tl.float32)
-    x = tl.where(turns, x * cos + partner * tl.where(is_first, -sin, sin), x)
-    return _hadamard(tl.where(known, x, float("nan")), ROTATIONS)
+    turns = known & (dims < 2 * PAIRS)
+    cos = tl.load(tables.cos + position * tables.cos_stride + pair, turns, 1.0).to(tl.float32)
+    sin = tl.load(tables.sin + position * tables.sin_stride + pair, turns, 0.0).to(tl.float32)
+    return tl.where(known, cos, float("nan")), tl.where(is_first, -sin, sin)
 
 
 @triton.jit
-def _scaled(x, weight, bias, dims, DIM: tl.constexpr):
-    scale = tl.load(weight + dims, dims < DIM, 0.0).to(tl.float32)
-    return x * scale + tl.load(bias + dims, dims < DIM, 0.0).to(tl.float32)
+def _with_partners(start, dims, partners, mask):
+    x, partner = tl.load(start + dims, mask, 0.0), tl.load(start + partners, mask, 0.0)
+    return x.to(tl.float32), partner.to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "pages"], do_not_specialize_on_alignment=["slots"])
 def prepare_index_inputs_kernel(
-    q, k, weights, tables, norm_weight, norm_bias, norm_eps, values, scales, keys,
+    q, k, weights, tables, norm_weight, norm_bias, norm_eps, values, scales,
+    cache, slots, pages, page_stride,
     tokens, heads, q_stride, q_head_stride, k_stride, weights_stride,
     DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, ROTATIONS: tl.constexpr,
-    NATIVE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
+    PAGE: tl.constexpr, NATIVE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """ROTATIONS is log₂ DIM with the Hadamard rotation, and 0 without."""
     rows = tokens.to(tl.int64) * heads
@@ -78,26 +76,26 @@ def prepare_index_inputs_kernel(
     dims = tl.arange(0, BLOCK_D)[None, :]
     partners = _partner_of(dims, PAIRS, INTERLEAVED)
     inside = exists[:, None] & (dims < DIM)
+    # Each branch loads everything before its first reduction, which no load can overtake.
     if is_query:
         token, head = row // heads, row % heads
         source = (q + token * q_stride + head * q_head_stride)[:, None]
-        x = tl.load(source + dims, inside, 0.0).to(tl.float32)
-        partner = tl.load(source + partners, inside, 0.0).to(tl.float32)
-        x = _turned(x, partner, tables, token, exists, dims, PAIRS, INTERLEAVED, ROTATIONS)
-        codes, scale = round_rows(x, NATIVE)
-        scale *= tl.load(weights + token * weights_stride + head, exists).to(tl.float32)
+        x, partner = _with_partners(source, dims, partners, inside)
+        share = tl.load(weights + token * weights_stride + head, exists).to(tl.float32)
+        cos, sin = _angles(tables, token, exists, dims, PAIRS, INTERLEAVED)
+        codes, scale = round_rows(_hadamard(x * cos + partner * sin, ROTATIONS), NATIVE)
         tl.store(values + row[:, None] * DIM + dims, codes, inside)
-        tl.store(scales + row, scale, exists)
+        tl.store(scales + row, scale * share, exists)
     else:
-        source = (k + row * k_stride)[:, None]
-        x = tl.load(source + dims, inside, 0.0).to(tl.float32)
-        partner = tl.load(source + partners, inside, 0.0).to(tl.float32)
+        slot = tl.load(slots + row, exists, -1)
+        x, partner = _with_partners((k + row * k_stride)[:, None], dims, partners, inside)
+        gain, partner_gain = _with_partners(norm_weight, dims, partners, dims < DIM)
+        bias, partner_bias = _with_partners(norm_bias, dims, partners, dims < DIM)
+        cos, sin = _angles(tables, row, exists, dims, PAIRS, INTERLEAVED)
         mean = tl.sum(x, 1)[:, None] / DIM
         x, partner = tl.where(inside, x - mean, 0.0), partner - mean
-        variance = tl.sum(x * x, 1)[:, None] / DIM
-        # NaN where the squares overflowed: the bias would pass for an answer.
-        spread = tl.rsqrt(variance + norm_eps) + variance * 0.0
-        x = _scaled(x * spread, norm_weight, norm_bias, dims, DIM)
-        partner = _scaled(partner * spread, norm_weight, norm_bias, partners, DIM)
-        x = _turned(x, partner, tables, row, exists, dims, PAIRS, INTERLEAVED, ROTATIONS)
-        tl.store(keys + row[:, None] * DIM + dims, round_to(x, keys.dtype.element_ty), inside)
+        spread = inverse_root(tl.sum(x * x, 1)[:, None] / DIM, norm_eps)
+        x, partner = x * spread * gain + bias, partner * spread * partner_gain + partner_bias
+        x = _hadamard(x * cos + partner * sin, ROTATIONS)
+        key = round_to(x, k.dtype.element_ty)  # as the model's own would be
+        store_keys(key, cache, slot, pages, page_stride, PAGE, DIM, NATIVE)

@@ -38,6 +38,20 @@ def quantize_kernel(
     tl.store(scales + row, scale, row < rows)
 
 
+@triton.jit
+def store_keys(
+    k, cache, slot, pages, page_stride, PAGE: tl.constexpr, DIM: tl.constexpr, NATIVE: tl.constexpr
+):
+    """k is [rows, columns], zero past DIM. A slot outside the cache is skipped."""
+    page, in_page = slot.to(tl.int64) // PAGE, slot % PAGE
+    kept = (slot >= 0) & (page < pages)
+    dims = tl.arange(0, k.shape[1])[None, :]
+    codes, scale = round_rows(k, NATIVE)
+    key_at, scale_at = locate_keys(cache + page * page_stride, in_page, PAGE, DIM)
+    tl.store(key_at[:, None] + dims, codes, kept[:, None] & (dims < DIM))
+    tl.store(scale_at, scale, kept)
+
+
 @triton.jit(do_not_specialize=["tokens", "pages"], do_not_specialize_on_alignment=["slots"])
 def write_index_cache_kernel(
     k, cache, slots, tokens, pages, k_stride, page_stride,
@@ -45,12 +59,9 @@ def write_index_cache_kernel(
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    slot = tl.load(slots + token, token < tokens, -1).to(tl.int64)
-    page, in_page = slot // PAGE, slot % PAGE
-    kept = (slot >= 0) & (page < pages)
+    slot = tl.load(slots + token, token < tokens, -1)
     dims = tl.arange(0, BLOCK_D)[None, :]
-    inside = kept[:, None] & (dims < DIM)
-    codes, scale = round_rows(tl.load(k + token[:, None] * k_stride + dims, inside, 0.0), NATIVE)
-    key_at, scale_at = locate_keys(cache + page * page_stride, in_page, PAGE, DIM)
-    tl.store(key_at[:, None] + dims, codes, inside)
-    tl.store(scale_at, scale, kept)
+    keys = tl.load(
+        k + token[:, None] * k_stride + dims, (token < tokens)[:, None] & (dims < DIM), 0.0
+    )
+    store_keys(keys, cache, slot, pages, page_stride, PAGE, DIM, NATIVE)

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from shared_ops import PoolState, gated_pool, mhc_pre, pools_to_tokens, quantize_index_queries
+from shared_ops import (
+    PoolState,
+    gated_pool,
+    mhc_pre,
+    pools_to_tokens,
+    quantize_index_queries,
+    write_index_cache,
+)
 from shared_ops.dense.recurrent import causal_conv, channel_delta_rule
 from shared_ops.jet import SequenceBatch
 from shared_ops.models.sparse.layer import TokenMap, select_keys
@@ -63,7 +70,8 @@ def select_tokens(
         out_dtype=torch.float32,  # they are rounded once, to fp8
     )
     operands = quantize_index_queries(q.unflatten(-1, (-1, k.shape[-1])), weights)
-    best = select_keys(*operands, keys, cache, pools.slots, pools, topk // POOL)
+    write_index_cache(keys, cache, pools.slots)
+    best = select_keys(*operands, cache, pools, topk // POOL)
     return pools_to_tokens(best, pools.positions, POOL, out=out)
 
 

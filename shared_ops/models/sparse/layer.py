@@ -11,7 +11,6 @@ from shared_ops import (
     indexer_topk,
     prepare_index_inputs,
     sparse_mla_attention,
-    write_index_cache,
     write_mla_cache,
 )
 from shared_ops.models.sparse.chunks import Chunk, attend_in_parts, worth_decoding
@@ -40,29 +39,37 @@ def set_latent_norm_eps(model: nn.Module) -> None:
             module.variance_epsilon = INNER_NORM_EPS
 
 
-def index_operands(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    weights: torch.Tensor,
-    positions: torch.Tensor,
-    norm: Any,
-    rope: Any,
-    rotate: bool = False,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The e4m3 queries, their weights and the keys, from the indexer's three projections.
+@dataclass(frozen=True)
+class IndexGlue:
+    """All between an indexer's three projections and `select_keys`.
 
-    `norm` and `rope` are the engine's modules, of which only the tensors are used. The model also
-    scales the weights by positive constants, which changes no selection. `rotate` applies the
-    Hadamard rotation to q and k before they are rounded.
+    The model also scales the heads' weights by positive constants, which changes no selection.
     """
-    return prepare_index_inputs(
-        *(q.unflatten(-1, (-1, k.shape[-1])), k, weights, positions),
-        rope=rope.cos_sin_cache.chunk(2, -1),
-        norm=(norm.weight, norm.bias),
-        norm_eps=INNER_NORM_EPS,
-        interleaved=not rope.is_neox_style,
-        hadamard=rotate,
-    )
+
+    norm: Any  # the engine's modules, of which only the tensors are used
+    rope: Any
+    rotates: bool = False  # the Hadamard rotation of q and k, before they are rounded
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        weights: torch.Tensor,
+        positions: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Caches the keys at `slots`. Gives the e4m3 queries and their weights."""
+        return prepare_index_inputs(
+            *(q.unflatten(-1, (-1, k.shape[-1])), k, weights, positions),
+            rope=self.rope.cos_sin_cache.chunk(2, -1),
+            norm=(self.norm.weight, self.norm.bias),
+            cache=cache,
+            slots=slots,
+            norm_eps=INNER_NORM_EPS,
+            interleaved=not self.rope.is_neox_style,
+            hadamard=self.rotates,
+        )
 
 
 def selection_scratch_bytes(tokens: int, keys: int) -> int:
@@ -73,9 +80,7 @@ def selection_scratch_bytes(tokens: int, keys: int) -> int:
 def select_keys(
     q: torch.Tensor,
     weights: torch.Tensor,
-    k: torch.Tensor,
     cache: torch.Tensor,
-    slots: torch.Tensor,
     tokens: TokenMap,
     topk: int,
     *,
@@ -84,12 +89,11 @@ def select_keys(
     split_among: Ranks | None = None,
     split_min_tokens: int = SPLIT_MIN_TOKENS,
 ) -> torch.Tensor:
-    """Caches the batch's index keys at `slots`, then gives each token's top-k.
+    """Each token's top-k, once the batch's own keys are in `cache`.
 
     The ranks of `split_among` each hold every key. They share the tokens of a long batch, unless
     its requests are so short that there is little to score. All must agree on `tokens.max_keys`.
     """
-    write_index_cache(k, cache, slots)
     if split_among is None or len(q) < split_min_tokens or tokens.max_keys <= 2 * topk:
         return _topk(q, weights, cache, tokens, topk, as_slots=as_slots, out=out)
 
@@ -107,18 +111,15 @@ def select_keys(
 def select_own_keys(
     q: torch.Tensor,
     weights: torch.Tensor,
-    k: torch.Tensor,
     cache: torch.Tensor,
-    slots: torch.Tensor,
     tokens: TokenMap,
     ranks: Ranks,
     out: torch.Tensor,
 ) -> None:
     """`select_keys` where each of `ranks` caches a share of a request's keys.
 
-    `slots` and `tokens` describe this rank's share, and `out` receives its part of the top-k.
+    `tokens` describes this rank's share, and `out` receives its part of the top-k.
     """
-    write_index_cache(k, cache, slots)
     scores = weights.new_empty(out.shape)
     _topk(q, weights, cache, tokens, out.shape[1], out=out, scores=scores)
     keep_the_groups_best(ranks, out, scores)

@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 
-from shared_ops import positions_to_slots, quantize_index_queries
+from shared_ops import positions_to_slots
 from shared_ops.models.sparse.chunks import Chunk, attend_in_parts
-from shared_ops.models.sparse.layer import LatentAttention, TokenMap, select_keys, select_own_keys
+from shared_ops.models.sparse.layer import (
+    IndexGlue,
+    LatentAttention,
+    TokenMap,
+    select_keys,
+    select_own_keys,
+)
 from shared_ops.models.sparse.ranks import Ranks
 from shared_ops.runtime.dispatch import kernel_refusal
 
@@ -20,7 +26,7 @@ def warm_up_indexer(
     config: Any,
     dtype: torch.dtype,
     page: torch.Tensor,
-    as_slots: bool,
+    glue: IndexGlue,
     key_ranks: Ranks | None = None,
 ) -> None:
     """`page` is a scratch page of the index cache, [1, page size, row].
@@ -30,15 +36,14 @@ def warm_up_indexer(
     if not _compiles(page.device):
         return
     tokens, slots = _batch(page.device)
-    q = page.new_zeros((_TOKENS, config.index_n_heads, config.index_head_dim), dtype=dtype)
-    k, weights = q[:, 0].clone(), q[..., 0].clone()
-    operands = quantize_index_queries(q, weights)
-    topk = select_keys(*operands, k, page, slots, tokens, config.index_topk, as_slots=as_slots)
+    heads, dim = config.index_n_heads, config.index_head_dim
+    q, k, weights = (page.new_zeros((_TOKENS, n), dtype=dtype) for n in (heads * dim, dim, heads))
+    operands = *glue(q, k, weights, slots, page, slots), page, tokens
+    topk = select_keys(*operands, config.index_topk, as_slots=True)
     if key_ranks:
         alone = key_ranks._replace(all_gather=lambda rows: rows.repeat(key_ranks.size, 1))
-        select_own_keys(*operands, k, page, slots, tokens, alone, topk)
-    if not as_slots:
-        positions_to_slots(topk, tokens.block_table, tokens.request_ids, page.shape[1])
+        select_own_keys(*operands, alone, topk)
+    positions_to_slots(topk, tokens.block_table, tokens.request_ids, page.shape[1])
 
 
 def warm_up_attention(

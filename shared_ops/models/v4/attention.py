@@ -11,6 +11,7 @@ from shared_ops import (
     gated_pool,
     quantize_index_queries,
     sparse_mla_attention,
+    write_index_cache,
     write_mla_cache,
 )
 from shared_ops.models.sparse.layer import TokenMap, select_keys
@@ -102,9 +103,8 @@ class Indexer(nn.Module):
         keys, slots = self.compressor.pool(given.index_to_pool, pooled, reach, request_ids, rope)
         counts, most = reach.entry_counts[INDEXED_RATIO], caches.max_length // INDEXED_RATIO
         tokens = TokenMap(pooled.pages.table, request_ids, counts, max(most, 1))
-        return select_keys(
-            given.index_q, given.index_weights, keys, pooled.pages.cache, slots, tokens, self.topk
-        )
+        write_index_cache(keys, cache := pooled.pages.cache, slots)
+        return select_keys(given.index_q, given.index_weights, cache, tokens, self.topk)
 
 
 class Attention(nn.Module):

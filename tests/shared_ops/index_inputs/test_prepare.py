@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn.functional import layer_norm
 
-from shared_ops import prepare_index_inputs
+from shared_ops import index_cache_views, prepare_index_inputs
 from testbed.cases.sparse_mla_reference import butterfly
 
 each_backend = pytest.mark.parametrize("backend", ["reference", "triton"])
-EPS = 1e-6
+EPS, PAGE = 1e-6, 4
 
 
 def problem(device, tokens=5, heads=7, dim=128, pairs=32, dtype=torch.float32):
@@ -23,6 +23,8 @@ def problem(device, tokens=5, heads=7, dim=128, pairs=32, dtype=torch.float32):
             "positions": torch.randint(50, (tokens,)),
             "rope": torch.cat([angles.cos(), angles.sin()], 1).chunk(2, 1),
             "norm": (torch.randn(dim), torch.randn(dim)),
+            "cache": torch.zeros(6, PAGE, dim + 4, dtype=torch.uint8),
+            "slots": torch.randperm(6 * PAGE)[:tokens],
             "norm_eps": EPS,
             "interleaved": False,
         }
@@ -38,18 +40,30 @@ def turned(x, call):
     return butterfly(x) if call.get("hadamard") else x
 
 
+def stored_keys(call):
+    return [part.float().flatten(0, 1)[call["slots"]] for part in index_cache_views(call["cache"])]
+
+
+def assert_nearest(values, exact, slack):
+    """Each is the nearest e4m3 value, but for an earlier rounding at a tie."""
+    nearest = exact.float().to(torch.float8_e4m3fn).double()
+    assert ((values.double() - exact).abs() <= (nearest - exact).abs() + slack).all()
+
+
 def assert_prepares(call, backend=None):
-    values, scales, keys = prepare_index_inputs(**call, backend=backend)
-    norm = (part.double() for part in call["norm"])
-    key = turned(layer_norm(call["k"].double(), keys.shape[1:], *norm, EPS)[:, None], call)[:, 0]
-    torch.testing.assert_close(keys.double(), key, atol=1e-5, rtol=torch.finfo(keys.dtype).eps)
+    values, scales = prepare_index_inputs(**call, backend=backend)
     q = turned(call["q"].double(), call)
     steps = torch.exp2(torch.log2(q.abs().amax(-1) / 448).ceil())
     assert torch.equal(scales, (steps * call["weights"]).float())
-    # Each is the nearest e4m3 value, but for float32's own rounding at a tie.
-    exact = q / steps[..., None]
-    nearest = exact.float().to(values.dtype).double()
-    assert ((values.double() - exact).abs() <= (nearest - exact).abs() + 1e-3).all()
+    assert_nearest(values, q / steps[..., None], 1e-3)
+
+    k, norm = call["k"], (part.double() for part in call["norm"])
+    key = turned(layer_norm(k.double(), k.shape[1:], *norm, EPS)[:, None], call)[:, 0]
+    values, scales = stored_keys(call)
+    steps = torch.exp2(torch.log2(key.to(k.dtype).double().abs().amax(-1) / 448).ceil())
+    assert torch.equal(scales, steps.float())
+    exact = key / steps[:, None]
+    assert_nearest(values, exact, 1e-3 + torch.finfo(k.dtype).eps * exact.abs())
 
 
 @each_backend
@@ -73,9 +87,17 @@ def test_what_has_no_answer_is_nan_and_spoils_no_neighbour(device, backend):
     call["positions"][:2] = torch.tensor([-1, 50])
     call["k"][2] *= 1e30
     call["q"][3, 1, 100] = torch.inf
-    _, scales, keys = prepare_index_inputs(**call, backend=backend)
-    assert keys.isnan().sum(1).tolist() == [128, 128, 128, 0, 0]
+    _, scales = prepare_index_inputs(**call, backend=backend)
+    assert stored_keys(call)[1].isnan().tolist() == [True, True, True, False, False]
     assert scales.isnan().sum(1).tolist() == [7, 7, 0, 1, 0]
+
+
+@each_backend
+def test_a_slot_outside_the_cache_is_skipped(device, backend):
+    call = problem(device, tokens=3)
+    call["slots"] = torch.tensor([-1, 7, 6 * PAGE], device=device)
+    prepare_index_inputs(**call, backend=backend)
+    assert index_cache_views(call["cache"])[1].flatten().nonzero().tolist() == [[7]]
 
 
 def test_it_traces_without_a_graph_break(device):
@@ -92,6 +114,8 @@ def test_it_traces_without_a_graph_break(device):
         ({"dim": 96}, {"hadamard": True}, "hadamard needs a dim that is a power of two"),
         ({}, {"norm": (torch.ones(128), torch.ones(64))}, "norm's bias must have shape"),
         ({}, {"k": torch.ones(4, 128)}, "k must have shape"),
+        ({}, {"slots": torch.arange(4)}, "slots must have shape"),
+        ({"dim": 96}, {"cache": torch.zeros(1, 4, 132).byte()}, "cache must have shape"),
         ({}, {"norm_eps": 0}, "norm_eps must be positive"),
     ],
 )

@@ -22,7 +22,7 @@ def run_layer(tokens, keys, heads=64, page_size=64, backend="triton"):
     queries = quantize_index_queries(q, torch.empty(tokens, heads), backend="triton")
     rope, norm = torch.empty(keys, 64).chunk(2, 1), torch.empty(2, 128).unbind()
     steps = {"norm_eps": 1e-6, "interleaved": False, "hadamard": True, "backend": "triton"}
-    prepare_index_inputs(q, q[:, 0], queries[1], indices, rope, norm, **steps)
+    prepare_index_inputs(q, q[:, 0], queries[1], indices, rope, norm, cache, indices, **steps)
     table = torch.empty(tokens, -(-keys // page_size), dtype=torch.int32)
     indexer_topk(*queries, cache, table, indices, indices, 2048, max_keys=keys, backend=backend)
 

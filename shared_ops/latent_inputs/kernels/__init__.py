@@ -1,0 +1,1 @@
+"""Device code for the inputs of sparse MLA."""
