@@ -1,136 +1,193 @@
 """Whole sparse layers in vLLM, on twinhull's backend and on vLLM's own.
 
-The model is a few layers with dense MLPs and random block-fp8 weights, at the widths that one of
-eight tensor ranks holds. So few layers cannot hide the host, so a decode step counts its kernels'
-own time, from the profiler, over the number of layers.
+A decode step's figure is the GPU's time for the model's CUDA graph, over the number of layers. With
+drafts, that graph is the step which verifies them. GLM-5.3-Flash runs only its sparse attention.
 """
 
 import argparse
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 
-from benchmarks.stepping import LONGEST_ANSWER, SETTLING_STEPS, Batch
-from testbed.cases import sparse_mla_weights as weights
+from benchmarks import layer_models, layer_steps
+from benchmarks.layer_models import GLM_53, MODELS
+from benchmarks.stepping import LONGEST_ANSWER
+from shared_ops.runtime.devices import gpu_of
 from testbed.cases.sparse_mla import VOCAB_SIZE
-from testbed.cases.sparse_mla_released import RELEASES, released_config
-from testbed.logprobs import random_prompts
+from testbed.logprobs import Answer, random_prompts
 from testbed.vllm_engine import Engine
 from vllm_plugin.names import SPARSE_MLA_BACKEND
 
-_RANKS = 8
-_BATCHES = (1, 32)
-_PROFILED_STEPS = 20
-_ATTENTION_GAIN = 16  # so that the answer depends on the keys that were selected
-_CACHE_BYTES = 24 * 2**30
+OURS, RIVAL = "twinhull", "FLASHMLA_SPARSE"
+GPU_BYTES = 14 * 2**30  # both engines, at the default sizes
 
-Figures = dict[str, float]
+_REQUESTS = 32
+_CHUNK = 8192  # tokens a prefill step; other sizes would have DeepGEMM compile more kernels
+_CHECKED_STEPS = 64
+_ROUNDS = 3
 
-
-def write_model(folder: Path, release: str, layers: int) -> None:
-    config = released_config(release)
-    config |= {"vocab_size": VOCAB_SIZE, "eos_token_id": 1, "pad_token_id": None}
-    config |= {"num_hidden_layers": layers, "first_k_dense_replace": layers, "n_routed_experts": 16}
-    for field in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        config[field] //= _RANKS
-    if "indexer_types" in config:
-        config["indexer_types"] = config["indexer_types"][:layers]
-        config["mlp_layer_types"] = ["dense"] * layers
-    config["quantization_config"].pop("modules_to_not_convert", None)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tensors = weights.random_tensors(config, True, _ATTENTION_GAIN, device)
-    weights.write_checkpoint(folder, config, tensors, VOCAB_SIZE)
+Engines = dict[str, Engine]
+Figures = dict[str, dict[str, float]]  # by work, then by backend; less is better
 
 
-def first_token_seconds(llm: Any, length: int) -> float:
-    batch = Batch(llm.llm_engine, f"prefill-{length}", random_prompts([length], VOCAB_SIZE, length))
-    seconds, _ = batch.run_until(1)
-    batch.abort()
-    return seconds
+@dataclass(frozen=True)
+class Setting:
+    release: str
+    kv_cache_dtype: str = "auto"
+    drafts: int = 0
+    linear_backend: str = "auto"  # "cutlass" compiles nothing, and so starts sooner
+    layers: int = 8
+    context: int = 32_768  # of batch 1
+    batch_context: int = 8192  # of batch 32
+    longest: int = 131_072  # a second prompt whose first token is timed
+    kernels: bool = False  # print a decode step's kernels
+
+    def tokens(self, requests: int) -> int:
+        return requests * (1 + self.drafts)
 
 
-def decode_step(llm: Any, requests: int, context: int) -> tuple[float, float]:
-    """A step's microseconds on the GPU, and its launches."""
-    prompts = random_prompts([context] * requests, VOCAB_SIZE, requests)
-    batch = Batch(llm.llm_engine, f"decode-{requests}", prompts)
-    batch.run_until(SETTLING_STEPS)
-    with torch.profiler.profile() as profile:
-        for _ in range(_PROFILED_STEPS):
-            batch.step()
-    batch.abort()
-    events = (event for event in profile.events() if event.device_type == DeviceType.CUDA)
-    times = [event.device_time for event in events if not event.is_user_annotation]
-    return sum(times) / _PROFILED_STEPS, len(times) / _PROFILED_STEPS
-
-
-def scores(engine: Engine, length: int) -> torch.Tensor:
-    """Log-probabilities of a prompt's second half: after its own first half, and after another."""
-    first, other, second = random_prompts([length // 2] * 3, VOCAB_SIZE)
-    answers = engine.generate([first + second, other + second], max_tokens=1)
-    return torch.tensor([answer.prompt_logprobs[-len(second) :] for answer in answers])
-
-
-def check_agreement(ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    """Near-ties swap keys, so the yardstick is what replacing the earlier keys does."""
-    gap, yardstick = (ours - theirs).abs().mean(), (theirs[0] - theirs[1]).abs().mean()
-    if not gap < yardstick / 2:
-        raise AssertionError(
-            f"the backends differ by {gap:.3g}, and two contexts by {yardstick:.3g}"
-        )
-
-
-def measure(engine: Engine, args: argparse.Namespace) -> Figures:
-    figures = {
-        f"First token at {length:,}, ms": 1e3 * engine.call(first_token_seconds, length)
-        for length in (args.context, 4 * args.context)
+def engine_options(setting: Setting) -> dict[str, Any]:
+    """vLLM's defaults, less the start-up work for batches that never come."""
+    longest = max(setting.longest, setting.context, setting.batch_context) + LONGEST_ANSWER
+    rows = max(longest, _REQUESTS * setting.batch_context)
+    rows += _REQUESTS * (2048 if setting.release == GLM_53 else 512)  # answers, and linear states
+    row_bytes = 1000 if setting.kv_cache_dtype.startswith("fp8") else 1400  # with room for padding
+    options: dict[str, Any] = {
+        "kv_cache_dtype": setting.kv_cache_dtype,
+        "kv_cache_memory_bytes": rows * row_bytes * (setting.layers + bool(setting.drafts)),
+        "max_model_len": longest,
+        "max_num_seqs": _REQUESTS,
+        "max_num_batched_tokens": _CHUNK,
+        "enable_prefix_caching": False,
+        "compilation_config": {
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "decode_cudagraph_capture_request_sizes": [1, _REQUESTS],
+        },
+        "kernel_config": {"enable_jit_warmup": False, "linear_backend": setting.linear_backend},
+        "setup": partial(layer_models.set_up_engine, setting.release),
+        "env": {"VLLM_DEEP_GEMM_WARMUP": "skip"},
     }
-    for requests in _BATCHES:
-        time, launches = engine.call(decode_step, requests, args.context)
-        figures[f"Decode, batch {requests}, µs a layer"] = time / args.layers
-        figures[f"Decode, batch {requests}, launches a layer"] = launches / args.layers
+    if setting.drafts:
+        drafting = {"method": "mtp", "num_speculative_tokens": setting.drafts}
+        options["speculative_config"] = drafting | {"moe_backend": "triton"}
+    if setting.release == GLM_53:
+        options |= {"language_model_only": True, "additional_config": {"decode_backend": "stock"}}
+    return options
+
+
+def start(folder: Path, name: str, setting: Setting) -> Engine:
+    backend = SPARSE_MLA_BACKEND if name == OURS else name
+    return Engine(folder, attention_backend=backend, **engine_options(setting))
+
+
+def long_answer(engine: Engine) -> Answer:
+    prompts = random_prompts([_CHUNK - _CHECKED_STEPS], VOCAB_SIZE)
+    return engine.generate(prompts, max_tokens=_CHECKED_STEPS)[0]
+
+
+def check_agreement(answer: Answer, judge: Engine) -> None:
+    """The log-probabilities of a prompt's second half and of its answer, against the judge's.
+
+    Near-ties swap keys, so the yardstick is what replacing the first half does.
+    """
+    (other,) = random_prompts([_CHUNK // 2], VOCAB_SIZE, seed=1)
+    sequences = answer.sequence, other + answer.sequence[len(other) :]
+    same, changed = (judge.generate([x], max_tokens=1)[0].prompt_logprobs for x in sequences)
+    scores = torch.tensor([[*(answer.prompt_logprobs or ()), *answer.logprobs], same, changed])
+    parts = scores[:, len(other) : -_CHECKED_STEPS], scores[:, -_CHECKED_STEPS:]
+    for phase, (found, expected, moved) in zip(("prefill", "decode"), parts, strict=True):
+        gap, yardstick = (found - expected).abs().mean(), (moved - expected).abs().mean()
+        print(summary := f"{phase} differs by {gap:.3g}, and two contexts by {yardstick:.3g}")
+        if not gap < yardstick / 2:
+            raise AssertionError(summary)
+
+
+def warm_up(engine: Engine, setting: Setting) -> None:
+    """Leaves the large batch decoding."""
+    engine.call(layer_steps.begin_batch, 1, setting.context)
+    engine.call(layer_steps.begin_batch, _REQUESTS, setting.batch_context)
+    engine.call(layer_steps.step_kernels, setting.tokens(_REQUESTS))
+
+
+def time_decode(engines: Engines, setting: Setting, requests: int, context: int) -> Figures:
+    work = f"{'Verify' if setting.drafts else 'Decode'}, batch {requests} at {context:,}"
+    tokens, times = setting.tokens(requests), defaultdict(list)
+    for _ in range(_ROUNDS):
+        for name, engine in engines.items():
+            times[name].append(engine.call(layer_steps.step_microseconds, tokens))
+    figures: Figures = defaultdict(dict)
+    for name, engine in engines.items():
+        kernels = engine.call(layer_steps.step_kernels, tokens)
+        totals = {
+            "µs a layer": statistics.median(times[name]),
+            "its kernels end to end": sum(kernel.us for kernel in kernels),
+            "launches a layer": len(kernels),
+        }
+        for unit, total in totals.items():
+            figures[f"{work}: {unit}"][name] = total / setting.layers
+        if setting.kernels:
+            print(f"\n{work}, {name}: start and length in µs")
+            print(*(f"{x.start_us:8.1f} {x.us:6.1f}  {x.name[:80]}" for x in kernels), sep="\n")
     return figures
 
 
-def compare(folder: Path, args: argparse.Namespace) -> tuple[Figures, Figures]:
-    """The rival's figures, then twinhull's."""
-    options: dict[str, Any] = {
-        "max_model_len": 4 * args.context + LONGEST_ANSWER,
-        "max_num_seqs": max(_BATCHES),
-        "kv_cache_memory_bytes": _CACHE_BYTES,
-        "kv_cache_dtype": args.kv_cache_dtype,
-    }
-    if args.drafts:
-        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": args.drafts}
-    with Engine(folder, attention_backend=args.rival, **options) as engine:
-        expected, theirs = scores(engine, args.context // 4), measure(engine, args)
-    with Engine(folder, attention_backend=SPARSE_MLA_BACKEND, **options) as engine:
-        check_agreement(scores(engine, args.context // 4), expected)
-        if "sparse_mla_attention" not in dict(engine.usage()):
+def time_first_token(engines: Engines, length: int) -> Figures:
+    """Leaves that request decoding."""
+    times = {name: x.call(layer_steps.begin_batch, 1, length) for name, x in engines.items()}
+    return {f"First token at {length:,}: ms": {name: 1e3 * x for name, x in times.items()}}
+
+
+def figures(
+    release: str, kv_cache_dtype: str, before_timing: Callable[[], None], **sizes: Any
+) -> Figures:
+    """Off Hopper, vLLM's backend cannot run, and twinhull's decode is checked by its prefill."""
+    setting = Setting(release, kv_cache_dtype, **sizes)
+    folder = layer_models.checkpoint(release, setting.layers, bool(setting.drafts))
+    names = (OURS, RIVAL) if gpu_of(torch.device("cuda")).arch == 90 else (OURS,)
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        engines = {name: start(folder, name, setting) for name in names}
+        for engine in engines.values():
+            stack.push(engine)
+        list(threads.map(Engine.__enter__, engines.values()))
+        check_agreement(long_answer(engines[OURS]), engines[names[-1]])
+        if "sparse_mla_attention" not in dict(engines[OURS].usage()):
             raise AssertionError("twinhull's attention did not run")
-        return theirs, measure(engine, args)
+        list(threads.map(lambda engine: warm_up(engine, setting), engines.values()))
+        before_timing()
+        found = time_decode(engines, setting, _REQUESTS, setting.batch_context)
+        found |= time_first_token(engines, setting.context)
+        found |= time_decode(engines, setting, 1, setting.context)
+        return dict(found | time_first_token(engines, setting.longest))
+
+
+def print_figures(found: Figures) -> None:
+    for work, by_name in found.items():
+        ours, theirs = by_name[OURS], by_name.get(RIVAL)
+        rival = f"{theirs:.1f} ({theirs / ours:.2f}×)" if theirs else "–"
+        print(f"| {work} | {ours:.1f} | {rival} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
-    parser.add_argument("release", choices=RELEASES)
-    parser.add_argument("--kv-cache-dtype", default="auto")
-    parser.add_argument("--rival", default="FLASHMLA_SPARSE", help="another --attention-backend")
-    parser.add_argument("--drafts", type=int, default=0, help="time MTP steps with this many")
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--context", type=int, default=32_768)
+    parser.add_argument("release", choices=MODELS)
+    for field in fields(Setting)[1:]:
+        how: Any = {"action": "store_true"} if field.type is bool else {"type": field.type}
+        parser.add_argument(f"--{field.name.replace('_', '-')}", default=field.default, **how)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a CUDA GPU")
-    with TemporaryDirectory() as folder:
-        write_model(Path(folder), args.release, args.layers)
-        theirs, ours = compare(Path(folder), args)
-    print(f"{args.release} on {torch.cuda.get_device_name()}, cache {args.kv_cache_dtype}\n")
-    print(f"| Work | twinhull | {args.rival} |\n| --- | --: | --: |")
-    for work, figure in ours.items():
-        print(f"| {work} | {figure:.1f} | {theirs[work]:.1f} ({theirs[work] / figure:.2f}×) |")
+    found = figures(**vars(args), before_timing=lambda: None)
+    print(f"\n{args.release} on {torch.cuda.get_device_name()}, cache {args.kv_cache_dtype}\n")
+    print(f"| Work | {OURS} | {RIVAL} |\n| --- | --: | --: |")
+    print_figures(found)
 
 
 if __name__ == "__main__":
