@@ -37,13 +37,14 @@ def _attend_batch(
     batch, heads, queries, head_size = q.shape
     kv_heads, keys = k.shape[1:3]
     group = heads // kv_heads
-    values_a_row = group * max(keys, head_size)  # for each of the keys' heads, as is the next
+    left, right = call.window or (keys, queries)
+    most_seen = min(keys, left + _WINDOWED_ROWS + right)
+    values_a_row = group * max(most_seen, head_size)  # for each of the keys' heads, as is the next
     values_a_head = max(values_a_row * queries, 2 * group * keys * head_size)
     most_heads = max(1, MAX_VALUES // values_a_head)
     most_segments, most_rows = max(1, most_heads // kv_heads), max(1, MAX_VALUES // values_a_row)
     if call.window:
         most_rows = min(most_rows, _WINDOWED_ROWS)
-    left, right = call.window or (keys, queries)
     for segments, kv in product(_slices(batch, most_segments), _slices(kv_heads, most_heads)):
         own_heads = slice(kv.start * group, kv.stop * group)
         k_float, v_float = (x[segments, kv].float().contiguous() for x in (k, v))
