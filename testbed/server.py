@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
 from testbed.folders import kept_folder
+from testbed.forks import ForkedCommand
 from testbed.logprobs import Answer
 from testbed.loopback import child_environment
 
@@ -40,17 +41,20 @@ def private_folders(folder):
     return variables
 
 
-def vllm_command(model, *flags, main=None):
+def vllm_command(model, *flags):
     """`vllm serve`, in this interpreter's environment."""
-    return [sys.executable, "-m", main or "vllm.entrypoints.cli.main", "serve", str(model), *flags]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *flags]
 
 
 class Server:
-    """`with Server(command) as server:` adds --host, --port and --served-model-name."""
+    """`with Server(command) as server:` adds --host, --port and --served-model-name.
+
+    With `preload`, a `python -m` command is forked from a process that has imported that module.
+    """
 
     SECOND_PORT_FLAGS = ()
 
-    def __init__(self, command, env=None, ready_path="/health"):
+    def __init__(self, command, env=None, ready_path="/health", preload=None):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-server-"))
         self._ready_path = ready_path
         self.headers = {}
@@ -58,10 +62,15 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", MODEL_NAME]
         address += [word for flag in self.SECOND_PORT_FLAGS for word in (flag, port + 1)]
+        command = [str(word) for word in (*command, *address)]
+        env = child_environment(**private_folders(self._folder) | (env or {}))
         with open(self._folder / "log", "wb") as log:
+            if preload:
+                self.process = ForkedCommand(command, env, log.name, preload)
+                return
             self.process = subprocess.Popen(
-                [str(word) for word in (*command, *address)],
-                env=child_environment(**private_folders(self._folder) | (env or {})),
+                command,
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

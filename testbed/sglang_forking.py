@@ -5,6 +5,6 @@ import runpy
 from unittest.mock import patch
 
 if __name__ == "__main__":
-    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method("fork", force=True)
     with patch("multiprocessing.set_start_method"):
         runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 
 from testbed.server import Server
-from testbed.sglang_server import SglangServer, idle_flags, unused_models
+from testbed.sglang_server import SglangServer, idle_flags, preload_for, unused_models
 
 REPLAY_GRAPHS = "--replay-graphs"  # see sglang_graphs.py
 SPLIT_MIN_TOKENS = 32
@@ -24,17 +24,14 @@ _UCX_ON_LOOPBACK = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 
 class InterpretedServer(SglangServer):
     def __init__(self, model, *flags, env=()):
-        env = {
-            "CUDA_VISIBLE_DEVICES": "",
-            "OMP_NUM_THREADS": "1",
-            "TRITON_INTERPRET": "1",
-            **dict(env),
-        }
+        env = {"TRITON_INTERPRET": "1", **dict(env)}
+        preload = preload_for(env)
+        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         env |= {"SGLANG_DISABLED_MODEL_ARCHS": unused_models(), **_UCX_ON_LOOPBACK}
         if "--tp" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         launcher = (sys.executable, "-m", __name__, "--model-path", model, "--enable-cache-report")
-        Server.__init__(self, [*launcher, *idle_flags(flags), *flags], env)
+        Server.__init__(self, [*launcher, *idle_flags(flags), *flags], env, preload=preload)
 
 
 def _speculation():

@@ -3,20 +3,14 @@
 Each runner is forked from a process that has imported SGLang, whose state is one for a process.
 """
 
-import multiprocessing
 import os
-import traceback
-from concurrent.futures import ProcessPoolExecutor
+
+from testbed import forks
 
 
 def with_runner(model, function, *args, flags=(), env=()):
     """The result of the module-level `function(runner, *args)`. Errors carry their traceback."""
-    multiprocessing.set_forkserver_preload(["testbed.sglang_preload"])
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as child:
-        error, result = child.submit(_run, model, flags, env, function, args).result()
-    if error:
-        raise RuntimeError(error)
-    return result
+    return forks.call("testbed.sglang_preload", _run, model, flags, env, function, args)
 
 
 def next_logprobs(runner, prompts):
@@ -32,12 +26,9 @@ def _run(model, flags, env, function, args):
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
     os.environ.update(env)
-    try:
-        flags = ("--model-path", model, "--max-total-tokens", 1024, *flags)
-        server_args = prepare_server_args(list(map(str, flags)))
-        server_args.resolve_once()
-        ports = PortArgs.init_new(server_args)
-        runner, *_ = model_batch._load_rank_model(server_args, ports, 0, 0, set_cpu_affinity=False)
-        return None, function(runner.torch_runner, *args)
-    except Exception:
-        return traceback.format_exc(), None
+    flags = ("--model-path", model, "--max-total-tokens", 1024, *flags)
+    server_args = prepare_server_args(list(map(str, flags)))
+    server_args.resolve_once()
+    ports = PortArgs.init_new(server_args)
+    runner, *_ = model_batch._load_rank_model(server_args, ports, 0, 0, set_cpu_affinity=False)
+    return function(runner.torch_runner, *args)

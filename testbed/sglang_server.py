@@ -18,6 +18,7 @@ _MODELS_IN_USE = {
     "qwen2_5_vl",
     "jet_nemotron",
 }
+_READ_AFTER_THE_IMPORTS = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", "SGLANG_PP_LAYER_PARTITION"}
 _SMALL_GPU_POOLS = (
     *("--max-total-tokens", 16384, "--max-mamba-cache-size", 48, "--max-running-requests", 16),
     *("--mem-fraction-static", 0.99, "--cuda-graph-bs-decode", 8),
@@ -37,6 +38,14 @@ def idle_flags(flags):
     return ("--sleep-on-idle",) if polling.isdisjoint(flags) else ()
 
 
+def preload_for(variables):
+    """None if a server with these variables must start from nothing: imports may read them."""
+    early = variables.keys() - _READ_AFTER_THE_IMPORTS
+    if early == {"TRITON_INTERPRET"}:
+        return "testbed.sglang_preload_interpreted"
+    return None if early else "testbed.sglang_preload"
+
+
 class SglangServer(Server):
     """`sglang serve`. Unless `as_user`, with shortcuts that save most of its start-up time.
 
@@ -48,7 +57,7 @@ class SglangServer(Server):
     def __init__(
         self, model, *flags, gpu=False, stock=False, as_user=False, env=None, pools=_SMALL_GPU_POOLS
     ):
-        env = dict(env or {})
+        given, env, preload = env or {}, dict(env or {}), None
         if gpu:
             env["TRITON_F32_DEFAULT"] = "ieee"
             if not stock:
@@ -63,12 +72,12 @@ class SglangServer(Server):
         if not as_user:
             env["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
         if not as_user and not gpu:
-            launcher = ["testbed.sglang_forking"]
+            launcher, preload = ["testbed.sglang_forking"], preload_for(given)
             env["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive a fork
         if "--tp" in flags or "--pp-size" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         flags = ("--model-path", model, "--enable-cache-report", *idle_flags(flags), *flags)
-        super().__init__([sys.executable, "-m", *launcher, *flags], env)
+        super().__init__([sys.executable, "-m", *launcher, *flags], env, preload=preload)
         if "--admin-api-key" in flags:
             self.headers["Authorization"] = f"Bearer {flags[flags.index('--admin-api-key') + 1]}"
 

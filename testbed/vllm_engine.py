@@ -4,22 +4,18 @@
 """
 
 import multiprocessing
-import os
 import shutil
-import sys
 import tempfile
 import traceback
 import zlib
 from contextlib import suppress
-from functools import cache
-from multiprocessing import forkserver
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import torch
 
 from shared_ops.runtime.usage import read_kernels, read_usage
+from testbed import forks
 from testbed.logprobs import Answer
 from testbed.loopback import child_environment
 from testbed.server import STOP_SECONDS, Server, private_folders, vllm_command
@@ -36,6 +32,7 @@ DEFAULTS = {
 }
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TRITON_F32_DEFAULT": "ieee"}
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # spares each worker its imports
+FORKED_SERVER = {"env": FORK, "preload": "testbed.vllm_preload"}
 _GREEDY = {
     "temperature": 0,
     "logprobs": 0,
@@ -45,10 +42,10 @@ _GREEDY = {
 }
 
 
-def serve(model, *flags, env=None, defaults=DEFAULTS, main=None):
+def serve(model, *flags, env=None, defaults=DEFAULTS, preload=None):
     """`with serve(model, "--flag", "value") as server`. Flags override `defaults`.
 
-    `main` is a module to run in place of vLLM's command.
+    With `preload` it is forked, as an `Engine` is.
     """
     default_flags = [
         f"--{name.replace('_', '-')}={value}"
@@ -56,7 +53,7 @@ def serve(model, *flags, env=None, defaults=DEFAULTS, main=None):
         if f"--{name.replace('_', '-')}" not in flags
     ]
     flags = *default_flags, "--enable-prompt-tokens-details", *flags
-    return Server(vllm_command(model, *flags, main=main), ENVIRONMENT | (env or {}))
+    return Server(vllm_command(model, *flags), ENVIRONMENT | (env or {}), preload=preload)
 
 
 def engine_config(model, **options):
@@ -118,8 +115,7 @@ class Engine:
         self._process = context.Process(
             target=_run_engine, args=(child_pipe, self._folder / "log", environment, setup, options)
         )
-        connect = _fork_server(preload).connect_to_new_process
-        with patch.object(forkserver, "connect_to_new_process", connect):
+        with forks.forking_from(preload):
             self._process.start()
         child_pipe.close()
 
@@ -192,21 +188,8 @@ class Engine:
         return result
 
 
-@cache
-def _fork_server(preload):
-    """`multiprocessing` itself keeps only one."""
-    server = forkserver.ForkServer()
-    server.set_forkserver_preload([preload])
-    return server
-
-
 def _run_engine(pipe, log_path, environment, setup, options):
-    with open(log_path, "ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    os.environ.clear()
-    os.environ.update(environment)
-    sys.dont_write_bytecode = False
+    forks.take_over(log_path, environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     try:
         if setup is not None:

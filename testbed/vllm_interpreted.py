@@ -4,13 +4,12 @@ Only that runner speculates, or shares a request's cache among ranks. `Engine(mo
 `serve(model, **SERVER)` start it; importing this module starts nothing.
 """
 
-import sys
 from pkgutil import resolve_name
 from unittest.mock import patch
 
 _INTERPRET = {"TRITON_INTERPRET": "1"}
 OPTIONS = {"preload": "testbed.vllm_preload_interpreted", "env": _INTERPRET}
-SERVER = {"main": __name__, "env": _INTERPRET | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}}
+SERVER = OPTIONS | {"env": _INTERPRET | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}}
 
 
 def use_the_gpu_runner():
@@ -28,11 +27,3 @@ def use_the_gpu_runner():
     platform.uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
     worker = resolve_name("vllm_plugin.cpu.worker")
     worker.StandaloneCPUModelRunner = resolve_name("vllm.v1.worker.cpu.model_runner:CPUModelRunner")
-    registry = resolve_name("vllm.model_executor.models.registry")
-    registry._run_in_subprocess = lambda inspect: inspect()  # both as in vllm_preload.py
-    resolve_name("vllm.utils.system_utils").cuda_is_in_bad_fork = lambda: False
-
-
-if __name__ == "__main__":
-    use_the_gpu_runner()
-    sys.exit(resolve_name("vllm.entrypoints.cli.main:main")())

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from testbed.interpreter import skip_idle_work
 from testbed.loopback import LOOPBACK
 
 HAS_GPU = torch.cuda.is_available()
@@ -14,6 +15,7 @@ HAS_GPU = torch.cuda.is_available()
 os.environ.update(LOOPBACK)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when first imported
+    skip_idle_work()
 
 # No environment holds both engines; `make test` runs each folder in its own.
 collect_ignore = [f"{engine}_plugin" for engine in ("vllm", "sglang") if not find_spec(engine)]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from testbed.server import Server
-from testbed.sglang_server import SglangServer, unused_models
+from testbed.sglang_server import SglangServer, preload_for, unused_models
 from tests.sglang_plugin.measuring import FOLDER_VARIABLE
 from tests.support import plans
 
@@ -25,7 +25,7 @@ class MeasuredServer(Server):
             "SGLANG_DISABLED_MODEL_ARCHS": unused_models(),
         }
         launcher = sys.executable, "-m", "tests.sglang_plugin.measuring"
-        super().__init__([*launcher, *arguments, "--sleep-on-idle"], env)
+        super().__init__([*launcher, *arguments, "--sleep-on-idle"], env, preload=preload_for({}))
 
 
 @pytest.mark.parametrize(

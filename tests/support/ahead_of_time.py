@@ -7,10 +7,9 @@ compiles for that GPU and runs nothing. The function calls public operators with
 named backend, so what compiles is exactly what that GPU would be given.
 """
 
-import json
+import os
 import pkgutil
 import re
-import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import NamedTuple
 import pytest
 
 from shared_ops.runtime import devices
+from testbed import forks
 from testbed.loopback import child_environment
 
 GPUS = {
@@ -67,18 +67,7 @@ def path_of_triton(release):
 def compile_launches(function, arch, *args, triton_path=None):
     """Every launch that `function(*args)` makes, in order. `triton_path` picks another Triton."""
     target = f"{function.__module__}:{function.__name__}"
-    environment = child_environment()
-    if triton_path:
-        environment["PYTHONPATH"] = str(triton_path)
-    child = subprocess.run(
-        [sys.executable, "-m", __name__, target, str(arch), json.dumps(args)],
-        cwd=_ROOT,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert child.returncode == 0, child.stderr[-6000:]
-    return [Launch(*launch) for launch in json.loads(child.stdout.splitlines()[-1])]
+    return forks.call(__name__, _compile, target, arch, args, triton_path, child_environment())
 
 
 def assert_fit(launches, arch):
@@ -120,17 +109,17 @@ def _assert_barrier_before_specializing(kernel):
         assert last in ("gpu.barrier", "ttg.barrier"), f"{kernel.name} specializes after {last}"
 
 
-def _main(target, arch, args):
-    compiled = pretend_gpu(int(arch))
-    pkgutil.resolve_name(target)(*json.loads(args))
+def _compile(target, arch, args, triton_path, environment):
+    assert "triton" not in sys.modules, "it would be the installed one, and interpret"
+    os.environ.clear()
+    os.environ.update(environment, TRITON_DISABLE_LINE_INFO="1")  # a fifth of a compilation
+    if triton_path:
+        sys.path.insert(0, str(triton_path))
+    compiled = pretend_gpu(arch)
+    pkgutil.resolve_name(target)(*args)
     for kernel in compiled:
         _assert_barrier_before_specializing(kernel)
-    launches = [
+    return [
         Launch(k.name, k.hash, k.metadata.shared, getattr(k.metadata, "tmem_size", 0) or 0)
         for k in compiled
     ]
-    print(json.dumps(launches))
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

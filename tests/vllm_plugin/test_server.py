@@ -8,7 +8,7 @@ import pytest
 from testbed.cases import jet_nemotron
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases.sparse_mla import checkpoint
-from testbed.vllm_engine import FORK, ON_GPU, serve
+from testbed.vllm_engine import FORKED_SERVER, ON_GPU, serve
 from tests.support.load import mixed_jobs, run_load
 from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE
 
@@ -53,7 +53,9 @@ def test_sparse_mla_on_two_ranks_exits_cleanly():
 
 def test_sparse_mla_under_load():
     flags = ["--block-size", 16, "--num-gpu-blocks-override", 20, "--max-model-len", 256]
-    with serve(checkpoint(FAMILY), *flags, "--max-num-batched-tokens", 64, env=FORK) as server:
+    with serve(
+        checkpoint(FAMILY), *flags, "--max-num-batched-tokens", 64, **FORKED_SERVER
+    ) as server:
         run_load(server, reference.jobs(FAMILY))
         assert_was_short_of_cache_and_holds_none(server)
         assert server.usage() >= RAN_ON_REFERENCE
@@ -61,7 +63,7 @@ def test_sparse_mla_under_load():
 
 def test_jet_nemotron_under_load():
     flags = ["--num-gpu-blocks-override", 64, "--max-model-len", 256]
-    with serve(jet_nemotron.TINY, *flags, env=FORK) as server:
+    with serve(jet_nemotron.TINY, *flags, **FORKED_SERVER) as server:
         run_load(server, mixed_jobs(jet_nemotron.config_dict()["vocab_size"]))
         assert_was_short_of_cache_and_holds_none(server)
         assert ("jet_core", "reference") in server.usage()
