@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sglang_plugin import options
-from sglang_plugin.compat import custom_ops, lora, requests, window_pool
+from sglang_plugin.compat import admission, custom_ops, lora, requests, window_pool
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.native_moe import register_experts
 from sglang_plugin.compat.platforms import CPU_HOOKS, CUDA_HOOKS
@@ -60,7 +60,7 @@ def install() -> None:
     apply_hooks(custom_ops.HOOKS)
     custom_ops.extend_registered_operators()
     register_experts()
-    apply_hooks(requests.WORKER_HOOKS)
+    apply_hooks(requests.WORKER_HOOKS + admission.HOOKS)
     if active_device() == "cpu":
         # Routers and penalties call torch.compile whatever the flags say; it needs a C++ compiler.
         torch.compiler.set_stance("force_eager")

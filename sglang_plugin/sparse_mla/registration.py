@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 import torch
 
 from sglang_plugin import options
-from sglang_plugin.compat import startup
+from sglang_plugin.compat import admission, startup
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.compat.sparse_mla import LAUNCHER_HOOKS
 from sglang_plugin.compat.v4 import read_converted_configs
@@ -109,7 +109,7 @@ def install() -> None:
         AttnForwardMethod,
     )
 
-    apply_hooks(LAUNCHER_HOOKS)
+    apply_hooks(LAUNCHER_HOOKS + admission.HOOKS)
     register_attention_backend(SPARSE_MLA_BACKEND)(_create_backend)
     # A backend without a handler gets dense attention in prefill.
     AttentionBackendRegistry.register(SPARSE_MLA_BACKEND, lambda *_: AttnForwardMethod.MLA)

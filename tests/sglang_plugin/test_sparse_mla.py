@@ -57,6 +57,11 @@ def test_one_rank_matches_transformers_and_holds_under_load():
         for answer in answers(server, family):
             reference.assert_matches(family, answer)
         run_load(server, reference.jobs(family))
+        # SGLang alone would never admit a prompt that reaches into the last two pages.
+        assert len(server.generate([[5] * 384], 1)[0].tokens) == 1
+        for length in (385, 500):
+            with pytest.raises(RuntimeError, match=r"400.*exceeds the KV memory budget"):
+                server.generate([[5] * length], 1)
 
 
 def test_fp8_cache_is_as_close_as_its_rounding_allows():
