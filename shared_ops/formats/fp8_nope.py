@@ -48,8 +48,8 @@ if triton_version():
     import triton
     import triton.language as tl
 
-    from shared_ops.runtime.e4m3 import decode_e4m3, encode_e4m3
-    from shared_ops.runtime.triton_helpers import round_to
+    from shared_ops.formats.addressing import load_e4m3_pairs
+    from shared_ops.runtime.e4m3 import encode_e4m3
 
     _LATENT, _GROUP = tl.constexpr(LATENT_DIM), tl.constexpr(SCALE_GROUP)
     _SCALES_AT = tl.constexpr(SCALES_OFFSET)
@@ -57,9 +57,7 @@ if triton_version():
 
     @triton.jit
     def load_values(cache, rows, FIRST: tl.constexpr, WIDTH: tl.constexpr, dtype: tl.constexpr):
-        dims, valid = tl.arange(0, WIDTH)[None, :], rows.valid[:, None]
-        codes = tl.load(rows.start[:, None] + FIRST + dims, mask=valid, other=0)
-        return round_to(decode_e4m3(codes, cache.NATIVE_E4M3).to(tl.float32), dtype)
+        return load_e4m3_pairs(rows.start + FIRST, rows.valid, WIDTH)
 
     @triton.jit
     def load_scales(cache, rows, FIRST: tl.constexpr):

@@ -16,7 +16,8 @@ class DeviceCode(NamedTuple):
     """A format's `triton.jit` functions. `cache` and `rows` are those of `addressing.py`."""
 
     # (cache, rows, FIRST, WIDTH, dtype) -> [rows, WIDTH] of the values from FIRST on, without
-    # the scale that `load_scales` gives; zeros for a row that is not valid.
+    # the scale that `load_scales` gives; zeros for a row that is not valid. Latent e4m3 values
+    # come undecoded, as uint16 [rows, WIDTH / 2] from `load_e4m3_pairs`.
     load_values: Any
     # (cache, rows, FIRST) -> float32 [rows], the scale of latent value FIRST. None where
     # `load_values` gives the values whole.

@@ -7,6 +7,8 @@ sm80 has no e4m3 conversion, so each function has an integer path. NATIVE, from
 import triton
 import triton.language as tl
 
+from shared_ops.runtime.triton_helpers import INTERPRETED, round_to
+
 E4M3_MAX = tl.constexpr(448.0)
 WORD_SCALE = tl.constexpr(256.0)
 
@@ -74,3 +76,47 @@ def in_word_order(x):
     """[rows, 4n] with the middle two of every four columns swapped."""
     fours = tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2))
     return tl.reshape(tl.permute(fours, (0, 1, 3, 2)), x.shape)
+
+
+@triton.jit
+def _rebiased(bits, dtype: tl.constexpr):
+    """The value of an e4m3 byte that has been moved into the 16-bit `dtype`'s fields."""
+    FACTOR: tl.constexpr = 2.0**120 if dtype == tl.bfloat16 else 256.0
+    if INTERPRETED and dtype == tl.bfloat16:
+        values = round_to((bits << 16).to(tl.float32, bitcast=True) * FACTOR, dtype)
+    else:
+        values = bits.to(tl.uint16).to(dtype, bitcast=True) * tl.full([], FACTOR, dtype)
+    return values
+
+
+@triton.jit
+def _high_bytes(pairs, dtype: tl.constexpr):
+    """`pairs` is int32, with a pair in its upper half."""
+    SHIFT: tl.constexpr = 4 if dtype == tl.bfloat16 else 1
+    return _rebiased((pairs >> (16 + SHIFT)) & (0x8000 | 0x7F00 >> SHIFT), dtype)
+
+
+@triton.jit
+def _high_bytes_of_words(words, dtype: tl.constexpr):
+    """uint32 [rows, n], with a pair in each half -> [rows, 2n]."""
+    SHIFT: tl.constexpr = 4 if dtype == tl.bfloat16 else 1
+    bits = (words & 0x80008000) | ((words >> SHIFT) & (0x7F007F00 >> SHIFT))
+    second = _rebiased(bits >> 16, dtype)  # in this order, ptxas joins the two multiplications
+    return tl.interleave(_rebiased(bits, dtype), second)
+
+
+@triton.jit
+def decode_e4m3_pairs(pairs, dtype: tl.constexpr, BY_WORDS: tl.constexpr):
+    """uint16 [rows, n] -> the exact values of the low bytes and of the high, in a 16-bit `dtype`.
+
+    BY_WORDS takes half the instructions, for a tile of which a thread holds neighbouring columns.
+    To bfloat16, the hardware's conversion takes more, since it gives only float16.
+    """
+    if BY_WORDS:
+        first, second = tl.split(pairs.reshape(pairs.shape[0], pairs.shape[1] // 2, 2))
+        words = first.to(tl.uint32) | (second.to(tl.uint32) << 16)
+        low, high = _high_bytes_of_words(words << 8, dtype), _high_bytes_of_words(words, dtype)
+    else:
+        wide = pairs.to(tl.int32)
+        low, high = _high_bytes(wide << 24, dtype), _high_bytes(wide << 16, dtype)
+    return low, high

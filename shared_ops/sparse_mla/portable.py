@@ -131,7 +131,8 @@ def _kind(call: AttentionCall) -> tuple[Any, ...]:
 
 @cache
 def _plan(problem: Problem) -> Plan:
-    tiling = tuning.portable_tiling(gpu_of(problem.device), problem.heads, problem.scaled)
+    scale_group = problem.kv_format.scale_group
+    tiling = tuning.portable_tiling(gpu_of(problem.device), problem.heads, scale_group)
     return Plan(
         sparse_mla_portable,
         problem,
@@ -139,7 +140,7 @@ def _plan(problem: Problem) -> Plan:
         HAS_EXTRA=problem.two_caches,
         BLOCK_H=tiling.heads,
         BLOCK_N=tiling.rows,
-        TILE_WIDTH=tuning.portable_tile_width(problem.kv_format.scale_group),
+        TILE_WIDTH=tuning.portable_tile_width(scale_group),
         num_stages=tiling.stages,
         **({} if problem.two_caches else {"extra": None}),
     )

@@ -24,14 +24,29 @@ class Tiling(NamedTuple):
     jobs: int = 1  # the most that one program takes in turn
 
 
-def portable_tiling(gpu: Gpu, heads: int, scaled: bool) -> Tiling:
+def portable_tiling(gpu: Gpu, heads: int, scale_group: int | None) -> Tiling:
     """The other GPUs get the nearest tiling that fits their shared memory."""
     if gpu.shared_memory < 100_000:
         return Tiling(16, 16, 4, 2, 1)
+    if scale_group:
+        return _scaled_tiling(gpu, heads, scale_group)
     # With no more rows than heads, Triton has every warp repeat the whole first product.
     if heads > 16 and gpu.shared_memory > 160_000:
-        return Tiling(32, 64, 8 if scaled else 4, 2, 1 if scaled else gpu.shared_memory // 115_000)
-    return Tiling(16, 32, 4, 2, 2 if scaled else gpu.shared_memory // 57_000)
+        return Tiling(32, 64, 4, 2, gpu.shared_memory // 115_000)
+    return Tiling(16, 32, 4, 2, gpu.shared_memory // 57_000)
+
+
+def _scaled_tiling(gpu: Gpu, heads: int, scale_group: int) -> Tiling:
+    """Two blocks, wherever they fit: 16 × 32 takes 40 KiB, 16 × 64 takes 61 and 32 × 64 takes 81.
+
+    The times are for fp8_ds_mla at batch 120, with the H100 held to the older GPU's blocks.
+    """
+    if gpu.shared_memory > 160_000:  # 16 heads: 98 µs, against 113 with 32 rows
+        return Tiling(32 if heads > 16 else 16, 64, 4, 2, 2)
+    # Eight warps need a tile of 128 values. 64 heads: 309 µs, against 358 with four, and 371 below.
+    if heads > 16 and portable_tile_width(scale_group) == 128:
+        return Tiling(32, 64, 8, 2, 1)
+    return Tiling(16, 32, 4, 2, 2)
 
 
 def portable_tile_width(scale_group: int | None) -> int:

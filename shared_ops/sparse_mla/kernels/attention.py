@@ -4,12 +4,15 @@ A program takes one token, a block of heads and a range of columns. Each tile se
 and values. Where a format gives its scales apart, the values are multiplied without them, which is
 exact, and the scales are applied to the logits and the weights in float32. The range may run on
 into `extra`, a second cache.
+
+e4m3 values stay in shared memory as pairs, which tensor cores can load either way round, and each
+product decodes them in its registers. Even and odd values then take a product each.
 """
 
 import triton
 import triton.language as tl
 
-from shared_ops.formats.addressing import is_valid, locate
+from shared_ops.formats.addressing import is_valid, joined, locate, parts_of
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 from shared_ops.sparse_mla.kernels.common import (
     LATENT,
@@ -27,8 +30,12 @@ from shared_ops.sparse_mla.kernels.results import (
 )
 
 _SCAN = tl.constexpr(1024)
-# A weight times a scale can be too small for float16, so it is carried this much larger.
-_WEIGHT_BOOST = tl.constexpr(256.0)
+
+
+@triton.constexpr_function
+def _weight_boost(dtype: tl.dtype) -> float:
+    """A weight times a scale can be too small for float16, so it is carried this much larger."""
+    return 128.0 if dtype == tl.float16 else 1.0
 
 
 @triton.jit
@@ -42,13 +49,39 @@ def _live_end(cache, columns):
 
 
 @triton.jit
+def _split_like_tile(q, cache, FIRST: tl.constexpr):
+    """The queries' columns from FIRST on, in the parts that the cache's tile comes in."""
+    no_rows = locate(cache, tl.full([16], -1, tl.int32))  # only the tile's shape is used
+    tile = cache.format.load_values(cache, no_rows, FIRST, q.shape[1], q.dtype)
+    WIDTH: tl.constexpr = tile.shape[1]
+    return (q,) if q.shape[1] == WIDTH else tl.split(q.reshape(q.shape[0], WIDTH, 2))
+
+
+@triton.jit
+def _add_logits(logits, q, tile):
+    keys = parts_of(tile, q[0].dtype, BY_WORDS=True)
+    for part in tl.static_range(len(keys)):
+        logits = dot(q[part], tl.trans(keys[part]), logits)
+    return logits
+
+
+@triton.jit
+def _add_values(sums, decay, weights, tile):
+    # A thread holds neighbouring rows here. Joining those into words makes Triton drop the swizzle.
+    values, new_sums = parts_of(tile, weights.dtype, BY_WORDS=False), ()
+    for part in tl.static_range(len(values)):
+        new_sums += (dot(weights, values[part], sums[part] * decay[:, None]),)
+    return new_sums
+
+
+@triton.jit
 def _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N: tl.constexpr):
     """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
     TILES: tl.constexpr = len(sums)
     BLOCK_H: tl.constexpr = top.shape[0]
     TILE_WIDTH: tl.constexpr = LATENT // TILES
     HAS_SCALES: tl.constexpr = cache.format.load_scales is not None
-    dtype: tl.constexpr = q[0].dtype
+    dtype: tl.constexpr = q[0][0].dtype
     next_slots = load_slots(columns, columns.start + tl.arange(0, BLOCK_N))
     end = _live_end(cache, columns)
     for first in range(columns.start, end, BLOCK_N):
@@ -56,14 +89,14 @@ def _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N: tl.constexpr
         next_slots = load_slots(columns, first + BLOCK_N + tl.arange(0, BLOCK_N))
 
         logits = tl.zeros([BLOCK_H, BLOCK_N], tl.float32)
-        values, scales = (), ()
+        tiles, scales = (), ()
         for tile in tl.static_range(TILES):
-            values += (cache.format.load_values(cache, rows, tile * TILE_WIDTH, TILE_WIDTH, dtype),)
+            tiles += (cache.format.load_values(cache, rows, tile * TILE_WIDTH, TILE_WIDTH, dtype),)
             if HAS_SCALES:
                 scales += (cache.format.load_scales(cache, rows, tile * TILE_WIDTH)[None, :],)
-                logits += dot(q[tile], tl.trans(values[tile])) * scales[tile]
+                logits += _add_logits(None, q[tile], tiles[tile]) * scales[tile]
             else:
-                logits = dot(q[tile], tl.trans(values[tile]), logits)
+                logits = _add_logits(logits, q[tile], tiles[tile])
         if len(q) > TILES:
             rope = cache.format.load_values(cache, rows, LATENT, ROPE, dtype)
             logits = dot(q[TILES], tl.trans(rope), logits)
@@ -75,29 +108,35 @@ def _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N: tl.constexpr
         top, total = new_top, total * decay + tl.sum(weights, 1)
         new_sums = ()
         for tile in tl.static_range(TILES):
-            scaled = weights * (scales[tile] * _WEIGHT_BOOST) if HAS_SCALES else weights
-            new_sums += (dot(round_to(scaled, dtype), values[tile], sums[tile] * decay[:, None]),)
+            scaled = weights * (scales[tile] * _weight_boost(dtype)) if HAS_SCALES else weights
+            new_sums += (_add_values(sums[tile], decay, round_to(scaled, dtype), tiles[tile]),)
         sums = new_sums
     return sums, top, total, end > 0
 
 
 @triton.jit
+def _store_tile(results, token, head, TILE: tl.constexpr, values, D_V: tl.constexpr):
+    dims = TILE * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+    rows = output_rows(results, token, head)[:, None]
+    tl.store(rows + dims, values, mask=(head < results.heads)[:, None] & (dims < D_V))
+
+
+@triton.jit
 def _store_outputs(results, token, head, sums, factor, SCALED: tl.constexpr, D_V: tl.constexpr):
     dtype: tl.constexpr = results.out.dtype.element_ty
-    WIDTH: tl.constexpr = LATENT // len(sums)
     PER_HALF: tl.constexpr = len(sums) // 2
-    rows = output_rows(results, token, head)[:, None]
-    for tile in tl.static_range(len(sums)):
-        dims = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
-        if SCALED and tl.num_programs(1) > 1:
-            peaks = tl.abs(sums[tile])
-            for other in tl.static_range(1, PER_HALF):
-                peaks = tl.maximum(peaks, tl.abs(sums[tile ^ other]))
-            unit = scale_partial(results, token, head, tl.max(peaks, 1), factor, tile // PER_HALF)
-            result = float16_bits(sums[tile] * unit[:, None], dtype)
-        else:
+    if SCALED and tl.num_programs(1) > 1:
+        for half in tl.static_range(2):
+            peaks = tl.abs(sums[half * PER_HALF])
+            for tile in tl.static_range(half * PER_HALF + 1, (half + 1) * PER_HALF):
+                peaks = tl.maximum(peaks, tl.abs(sums[tile]))
+            unit = scale_partial(results, token, head, tl.max(peaks, 1), factor, half)[:, None]
+            for tile in tl.static_range(half * PER_HALF, (half + 1) * PER_HALF):
+                _store_tile(results, token, head, tile, float16_bits(sums[tile] * unit, dtype), D_V)
+    else:
+        for tile in tl.static_range(len(sums)):
             result = round_to(sums[tile] * factor[:, None], dtype)
-        tl.store(rows + dims, result, mask=(head < results.heads)[:, None] & (dims < D_V))
+            _store_tile(results, token, head, tile, result, D_V)
 
 
 @triton.jit(do_not_specialize=["split_size"])
@@ -113,11 +152,12 @@ def sparse_mla_portable(
 
     q_rows = queries.q + token * queries.token_stride
     q_rows += head[:, None].to(tl.int64) * queries.head_stride
-    q, sums = (), ()  # [BLOCK_H, TILE_WIDTH] for each tile, and for q any rope last
+    q, sums = (), ()  # for each tile, its parts; q ends with any rope, whole
     for tile in tl.static_range(TILES):
         dims = tl.arange(0, TILE_WIDTH)[None, :]
-        q += (tl.load(q_rows + tile * TILE_WIDTH + dims, mask=is_head, other=0.0),)
-        sums += (tl.zeros([BLOCK_H, TILE_WIDTH], tl.float32),)
+        whole = tl.load(q_rows + tile * TILE_WIDTH + dims, mask=is_head, other=0.0)
+        q += (_split_like_tile(whole, cache, tile * TILE_WIDTH),)
+        sums += ([tl.zeros(part.shape, tl.float32) for part in q[tile]],)
     if HAS_ROPE:
         q += (tl.load(q_rows + LATENT + tl.arange(0, ROPE)[None, :], mask=is_head, other=0.0),)
     top = tl.full([BLOCK_H], LOWEST_LOGIT, tl.float32)
@@ -131,5 +171,5 @@ def sparse_mla_portable(
 
     factor = finish_softmax(results, token, head, top, total, has_rows)
     if cache.format.load_scales is not None:
-        factor /= _WEIGHT_BOOST
-    _store_outputs(results, token, head, sums, factor, SCALED, D_V)
+        factor /= _weight_boost(q[0][0].dtype)
+    _store_outputs(results, token, head, [joined(parts) for parts in sums], factor, SCALED, D_V)

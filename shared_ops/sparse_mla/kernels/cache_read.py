@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shared_ops.formats.addressing import locate, narrow
+from shared_ops.formats.addressing import joined, locate, narrow, parts_of
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
 
 
@@ -18,7 +18,8 @@ def mla_cache_read(
     rows = locate(cache, slots)
     targets, exists = out + wanted[:, None] * out_stride, (wanted < count)[:, None]
     for first in tl.static_range(0, LATENT, TILE_WIDTH):
-        values = cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype)
+        tile = cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype)
+        values = joined(parts_of(tile, tl.float16, BY_WORDS=True))
         if cache.format.load_scales is not None:
             scales = cache.format.load_scales(cache, rows, first)
             values = narrow(values.to(tl.float32) * scales[:, None], dtype)

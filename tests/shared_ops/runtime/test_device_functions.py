@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from shared_ops.runtime.devices import gpu_of
-from shared_ops.runtime.e4m3 import decode_e4m3, encode_e4m3, power_of_two_scale
+from shared_ops.runtime.e4m3 import decode_e4m3, decode_e4m3_pairs, encode_e4m3, power_of_two_scale
 from shared_ops.runtime.launch import Launcher
 
 E4M3 = torch.float8_e4m3fn
@@ -42,6 +42,24 @@ def test_every_finite_byte_decodes(device, native):
     codes = torch.arange(256, device=device).to(torch.uint8)
     codes = codes[codes & 0x7F != 0x7F]
     assert torch.equal(convert("decode", codes, torch.float16, native), codes.view(E4M3).half())
+
+
+@triton.jit
+def _decode_pairs(source, target, BY_WORDS: tl.constexpr):
+    at = tl.arange(0, 256).reshape(16, 16)
+    low, high = decode_e4m3_pairs(tl.load(source + at), target.dtype.element_ty, BY_WORDS)
+    tl.store(target + 2 * at, low)
+    tl.store(target + 2 * at + 1, high)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("by_words", [False, True])
+def test_every_finite_byte_decodes_in_either_place_of_a_pair(device, dtype, by_words):
+    codes = torch.stack([torch.randperm(256, device=device) for _ in range(2)], 1).to(torch.uint8)
+    codes[codes & 0x7F == 0x7F] = 0
+    values = torch.empty_like(codes, dtype=dtype)
+    _decode_pairs[(1,)](codes.view(torch.uint16), values, by_words)
+    assert torch.equal(values, codes.view(E4M3).to(dtype))
 
 
 def test_encoding_rounds_to_even_and_saturates(device, native):
