@@ -59,15 +59,8 @@ if triton_version():
     import triton
     import triton.language as tl
 
-    from shared_ops.formats.addressing import load_bfloat16, narrow
-    from shared_ops.runtime.e4m3 import (
-        WORD_SCALE,
-        decode_e4m3,
-        decode_e4m3_words,
-        encode_e4m3,
-        in_word_order,
-        power_of_two_scale,
-    )
+    from shared_ops.formats.addressing import load_bfloat16, load_e4m3_pairs
+    from shared_ops.runtime.e4m3 import encode_e4m3, power_of_two_scale
     from shared_ops.runtime.triton_helpers import round_to
 
     _GROUP, _ROPE_AT = tl.constexpr(SCALE_GROUP), tl.constexpr(_CODES)
@@ -88,26 +81,24 @@ if triton_version():
 
     @triton.jit
     def _load_values(cache, rows, FIRST: tl.constexpr, WIDTH: tl.constexpr, dtype: tl.constexpr):
-        """With their scale: an e4m3 value times a power of two is exact in bfloat16."""
         tl.static_assert(WIDTH == _GROUP)
-        start, scales = locate_parts(cache, rows)
+        start, _ = locate_parts(cache, rows)
         if FIRST < _ROPE_AT:
-            # Four scales at a time, since an asynchronous copy moves no less.
-            words = scales.to(tl.pointer_type(tl.int32)) + FIRST // _GROUP // 4
-            word = tl.load(words, mask=rows.valid, other=0)
-            scale = scale_of((word >> (FIRST // _GROUP % 4 * 8)) & 0xFF)
-            codes, valid = (start + FIRST)[:, None], rows.valid[:, None]
-            if cache.NATIVE_E4M3:
-                codes = tl.load(codes + tl.arange(0, WIDTH)[None, :], mask=valid, other=0)
-                unscaled = decode_e4m3(codes, True)
-            else:
-                fours = codes.to(tl.pointer_type(tl.uint32)) + tl.arange(0, WIDTH // 4)[None, :]
-                unscaled = in_word_order(decode_e4m3_words(tl.load(fours, mask=valid, other=0)))
-                scale *= WORD_SCALE  # overflows, and gives NaN, only for values past 1e38
-            values = narrow(unscaled.to(tl.float32) * scale[:, None], dtype)
+            values = load_e4m3_pairs(start + FIRST, rows.valid, WIDTH)
         else:
             values = load_bfloat16(start + _ROPE_AT, rows.valid, WIDTH, dtype)
         return values
+
+    @triton.jit
+    def _load_scales(cache, rows, FIRST: tl.constexpr):
+        if FIRST < _ROPE_AT:
+            # Four scales at a time, since an asynchronous copy moves no less.
+            words = locate_parts(cache, rows)[1].to(tl.pointer_type(tl.int32))
+            word = tl.load(words + FIRST // _GROUP // 4, mask=rows.valid, other=0)
+            scales = scale_of((word >> (FIRST // _GROUP % 4 * 8)) & 0xFF)
+        else:
+            scales = tl.full(rows.valid.shape, 1.0, tl.float32)
+        return scales
 
     @triton.jit
     def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
@@ -128,7 +119,7 @@ if triton_version():
         target = (start + _ROPE_AT).to(tl.pointer_type(tl.bfloat16))
         tl.store(target + lanes, round_to(turned, tl.bfloat16))
 
-    _device_code = DeviceCode(_load_values, None, _store_row)
+    _device_code = DeviceCode(_load_values, _load_scales, _store_row)
 
 FP8_DSV4 = PageFormat(
     name="fp8_dsv4",
