@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from testbed.cases import sparse_mla_reference as reference
-from testbed.cases.sparse_mla import FAMILIES, checkpoint
+from testbed.cases.sparse_mla import FAMILIES, VOCAB_SIZE, checkpoint
+from testbed.logprobs import random_prompts
 from testbed.vllm_engine import ON_GPU, Engine, tensorized
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="see test_sparse_mla_gpu.py")]
@@ -91,8 +92,10 @@ def cache_rows(llm):
 
 
 def test_the_fp8_cache():
-    family = "glm_moe_dsa"
-    with Engine(checkpoint(family), attention_backend=BACKEND, kv_cache_dtype="fp8") as engine:
-        answers = engine.generate(reference.prompts(family))
+    """The last prompt is one chunk that is long enough to have its rows decoded first."""
+    family, options = "glm_moe_dsa", {"kv_cache_dtype": "fp8", "max_model_len": 2048}
+    with Engine(checkpoint(family), attention_backend=BACKEND, **options) as engine:
+        answers = engine.generate([*reference.prompts(family), *random_prompts([1030], VOCAB_SIZE)])
+        assert ("read_mla_cache", "reference") in engine.usage()
         assert engine.call(cache_rows) == {(torch.uint8, 64, 656), (torch.uint8, 64, 132)}
     reference.assert_close(family, answers, dtype=torch.float32, fp8_cache=True)

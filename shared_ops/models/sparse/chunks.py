@@ -14,8 +14,8 @@ from shared_ops import positions_to_slots, read_mla_cache, sparse_mla_attention
 from shared_ops.runtime.arithmetic import cdiv
 
 MOST_SCRATCH_BYTES = 256 * 2**20  # of decoded rows: 233,000 of 576 values in 16 bits
-# Estimated from the kernels' times on an H100, and not tuned. Below these, decoding and its
-# launches may cost what they save.
+# On an H100, at top-2048 of 32,768 rows and 16 / 64 heads, decoding first saves 2 / 51 µs at 16
+# uses of a row, 39 / 134 µs at 512 tokens and 117 / 299 at 1,024. It costs the host 190 µs.
 MIN_TOKENS = 1024
 _MIN_USES_OF_A_ROW = 16
 
