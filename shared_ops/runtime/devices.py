@@ -84,9 +84,14 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def gluon_refusal(device: torch.device) -> str | None:
-    """Why our Gluon kernels cannot run on this device, or None if they can."""
-    if not is_hopper(device):
-        return "it needs an sm90 GPU"
+    """Why our Gluon kernels for sm90 cannot run on this device, or None if they can."""
+    return ampere_refusal(device) if is_hopper(device) else "it needs an sm90 GPU"
+
+
+def ampere_refusal(device: torch.device) -> str | None:
+    """The same for those that need only the instructions of sm80."""
+    if not _runs_triton(device):
+        return "it needs an NVIDIA GPU"
     if reason := triton_refusal(device):
         return reason
     if triton_is_interpreted():

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shared_ops.runtime.devices import gluon_refusal, is_hopper, triton_refusal
+from shared_ops.runtime.devices import ampere_refusal, gluon_refusal, is_hopper, triton_refusal
 from shared_ops.runtime.log import warn_once
 from shared_ops.runtime.settings import read_setting
 from shared_ops.runtime.usage import note_usage
@@ -24,6 +24,7 @@ Refusal = Callable[..., str | None]
 
 _operators: dict[str, "Operator"] = {}
 _CEILING = "TWINHULL_BACKEND"
+_GLUON_BACKENDS = ("hopper", "ampere")
 
 
 def _ruled_out(backend: str) -> bool:
@@ -31,7 +32,7 @@ def _ruled_out(backend: str) -> bool:
     ceiling = read_setting(_CEILING)
     if ceiling == "reference":
         return backend != "reference"
-    return ceiling == "triton" and backend == "hopper"
+    return ceiling == "triton" and backend in _GLUON_BACKENDS
 
 
 def kernel_refusal(device: torch.device) -> str | None:
@@ -87,6 +88,15 @@ def hopper_backend(
 ) -> Backend:
     """Gluon kernels for sm90."""
     return Backend("hopper", target, _refusing(gluon_refusal, dtypes, refusal), _gluon_runs)
+
+
+def ampere_backend(
+    target: str,
+    dtypes: tuple[torch.dtype, ...] | None = None,
+    refusal: Refusal = _refuses_nothing,
+) -> Backend:
+    """Gluon kernels with the instructions of sm80, which later GPUs have too."""
+    return Backend("ampere", target, _refusing(ampere_refusal, dtypes, refusal), _on_gpus)
 
 
 def _gluon_runs(device: torch.device) -> bool:
@@ -180,7 +190,7 @@ def _made_current(device: torch.device) -> AbstractContextManager[Any]:
 
 def _guarded(backend: Backend, device: torch.device) -> Callable[..., Any]:
     """The backend's function, shielded from the caller's autocast and current device."""
-    if backend.name not in ("triton", "hopper"):
+    if backend.name not in ("triton", *_GLUON_BACKENDS):
         if not torch.amp.is_autocast_available(device.type):
             return backend.function
         shield: Callable[[], Any] = partial(torch.autocast, device.type, enabled=False)

@@ -6,10 +6,12 @@ import torch
 
 from shared_ops.formats import FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_DSV4, FP8_NOPE, PLAIN
 from shared_ops.formats.page import LATENT_DIM, ROPE_DIM, PageFormat
+from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
     HALF_DTYPES,
     Operator,
+    ampere_backend,
     hopper_backend,
     reference_backend,
     triton_backend,
@@ -67,9 +69,22 @@ def _hopper_refusal(
     return _portable_refusal(device, dtype, kv_format=kv_format, **traits)
 
 
+def _ampere_refusal(
+    device: torch.device, dtype: torch.dtype, kv_format: PageFormat = PLAIN, **traits: Any
+) -> str | None:
+    if gpu_of(device).shared_memory < 166_048:
+        return "it needs the shared memory of an sm80, sm90 or sm100 GPU"
+    if kv_format is not PLAIN:
+        return f"it does not know kv_format {kv_format.name!r}"
+    if traits.get("alignment", 16) < 16:
+        return "kv's address and strides must be multiples of 16"
+    return _portable_refusal(device, dtype, **traits)
+
+
 SPARSE_MLA_ATTENTION = Operator(
     "sparse_mla_attention",
     hopper_backend(f"{_PACKAGE}.hopper:attention", HALF_DTYPES, _hopper_refusal),
+    ampere_backend(f"{_PACKAGE}.ampere:attention", HALF_DTYPES, _ampere_refusal),
     triton_backend(f"{_PACKAGE}.portable:attention", HALF_DTYPES, _portable_refusal),
     reference_backend(f"{_PACKAGE}.reference:attention"),
 )

@@ -1,4 +1,4 @@
-"""The `triton` backend: grids, scratch memory and launches. `hopper` shares its `Plan`."""
+"""The `triton` backend: grids, scratch memory and launches. The others share its `Plan`."""
 
 from functools import cache
 from typing import Any, NamedTuple

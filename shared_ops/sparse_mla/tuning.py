@@ -129,3 +129,7 @@ def hopper_resources(tiling: Tiling, scaled: bool, row_scales: bool) -> dict[str
     else:
         resources = {"RING": 8, "PRODUCER_WARPS": 4, "PRODUCER_REGISTERS": 168}
     return {"BLOCK_H": tiling.heads, **resources}
+
+
+def ampere_tiling(gpu: Gpu, heads: int) -> Tiling:
+    return Tiling(16 if heads <= 16 else 32, 32, 8, 4, 1)

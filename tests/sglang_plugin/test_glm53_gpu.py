@@ -7,7 +7,7 @@ from testbed.cases import glm53_released as released
 from testbed.cases.released_widths import ask
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin.test_glm53 import BACKEND, backends_of
-from tests.support.older_gpu import a100_variables
+from tests.support.older_gpu import A100_BACKENDS, KERNEL_BACKENDS, a100_variables
 
 pytestmark = [
     pytest.mark.slow,
@@ -32,10 +32,11 @@ def test_on_the_fastest_kernels(cache_dtype):
     answers, backends = served(*BACKEND, "--kv-cache-dtype", cache_dtype)
     capability = torch.cuda.get_device_capability()
     released.assert_close(answers, cache_dtype != "auto", fp8_inputs=capability >= (8, 9))
-    assert backends == ({"triton", "hopper"} if capability == (9, 0) else {"triton"})
+    assert backends <= KERNEL_BACKENDS
+    assert ("hopper" in backends) == (capability == (9, 0))
 
 
 def test_on_an_a100s_path_with_no_backend_flag(cache_dtype):
     answers, backends = served("--kv-cache-dtype", cache_dtype, env=a100_variables())
     released.assert_close(answers, cache_dtype != "auto", fp8_inputs=False)
-    assert backends == {"triton"}
+    assert {"triton"} <= backends <= A100_BACKENDS

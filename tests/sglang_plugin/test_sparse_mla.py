@@ -9,6 +9,7 @@ from testbed.cases.released_widths import ask
 from testbed.cases.sparse_mla import checkpoint
 from testbed.sglang_server import SglangServer
 from tests.support.load import run_load
+from tests.support.older_gpu import KERNEL_BACKENDS
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +86,7 @@ def test_on_kernels_with_decode_graphs(family, cache, stock):
     with SglangServer(checkpoint(family), *flags, gpu=True, stock=stock) as server:
         compiled = server.kernels()
         reference.assert_close(family, answers(server, family), fp8_cache=cache != "auto")
-        assert backends_of(server) <= {"triton", "hopper"}
+        assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()
         assert server.kernels() == compiled
 
@@ -96,6 +97,6 @@ def test_the_released_widths_on_the_stock_platform(name):
     flags = (*BACKEND, "--chunked-prefill-size", 2048, "--decode-log-interval", 1)
     with SglangServer(released.checkpoint(name), *flags, gpu=True, stock=True) as server:
         served = ask(server)
-        assert backends_of(server) <= {"triton", "hopper"}
+        assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()
     released.assert_close(name, served)

@@ -12,6 +12,7 @@ from testbed.sglang_interpreted import REPLAY_GRAPHS, InterpretedServer
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin.test_sparse_mla import FLAGS, FLOAT32, FP8_CACHE, backends_of
 from tests.support.load import run_load
+from tests.support.older_gpu import KERNEL_BACKENDS
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +83,7 @@ def test_mtp_in_cuda_graphs(family, cache):
         compiled = server.kernels()
         answers = server.generate(mtp.BATCH, 64)
         assert_some_drafts_accepted(answers)
-        assert backends_of(server) <= {"triton", "hopper"}
+        assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()
         assert "Capture draft extend CUDA graph end" in server.log()
         assert server.kernels() == compiled

@@ -11,7 +11,7 @@ from testbed.cases.released_widths import ask
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import test_sparse_mla
 from tests.sglang_plugin.test_v4 import BACKEND, FLAGS, answers, backends_of
-from tests.support.older_gpu import a100_variables
+from tests.support.older_gpu import A100_BACKENDS, KERNEL_BACKENDS, a100_variables
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -26,7 +26,7 @@ def test_the_tiny_model_in_padded_graphs(cache, stock):
     with SglangServer(checkpoint(), *flags, gpu=True, stock=stock) as server:
         compiled = server.kernels()
         served = answers(server)
-        assert backends_of(server) <= {"triton", "hopper"}
+        assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()
         assert server.kernels() == compiled
     reference.assert_close(served, fp8_cache=cache != "auto")
@@ -36,7 +36,7 @@ def test_v4_flashs_widths_and_formats():
     flags = (*BACKEND, *LOGGED, *FP8_CACHE, *LONG_PROMPTS)
     with SglangServer(released.checkpoint(), *flags, gpu=True, stock=True) as server:
         served = ask(server)
-        assert backends_of(server) <= {"triton", "hopper"}
+        assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()
         usage = server.usage()
     capability = torch.cuda.get_device_capability()
@@ -48,7 +48,7 @@ def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag():
     model, flags = released.checkpoint(), (*LOGGED, *LONG_PROMPTS)
     with SglangServer(model, *flags, gpu=True, stock=True, env=a100_variables()) as server:
         served = ask(server)
-        assert backends_of(server) == {"triton"}
+        assert {"triton"} <= backends_of(server) <= A100_BACKENDS
         assert server.replayed_graphs()
     released.assert_close(served)
 

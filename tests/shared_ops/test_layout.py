@@ -9,6 +9,7 @@ import shared_ops
 ROOT = Path(shared_ops.__file__).parent
 FOLDERS = [path.parent for path in ROOT.glob("*/backends.py")]
 FILES = {"__init__", "ops", "call", "backends", "reference", "portable", "tuning"}
+GLUON = ("hopper", "ampere")
 
 
 def test_the_operator_folders_are_found():
@@ -18,10 +19,10 @@ def test_the_operator_folders_are_found():
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_folder_has_the_usual_files(folder):
     names = {path.stem for path in folder.glob("*.py")}
-    hopper = {"hopper"} if any(folder.glob("kernels/hopper*")) else set()
-    assert {name for name in names if not name.startswith("ascend")} == FILES | hopper
+    gluon = {name for name in GLUON if any(folder.glob(f"kernels/{name}*"))}
+    assert {name for name in names if not name.startswith("ascend")} == FILES | gluon
     for kernel in folder.glob("kernels/*.py"):
         source = kernel.read_text("utf-8")
         assert "import torch" not in source, f"{kernel.name} holds host code"
-        is_portable = not kernel.stem.startswith("hopper")
+        is_portable = not kernel.stem.startswith(GLUON)
         assert not (is_portable and ("extra.cuda" in source or "inline_asm" in source)), kernel.name

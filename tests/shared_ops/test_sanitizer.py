@@ -64,6 +64,7 @@ def run_sanitized(tool, usage_folder, *arguments):
 @pytest.mark.parametrize(
     ("backend", "workload"),
     [("triton", workload) for workload in sanitized.WORKLOADS]
+    + [("ampere", "sparse_mla")]
     + [
         pytest.param("hopper", workload, marks=needs_hopper)
         for workload in sanitized.WORKLOADS

@@ -7,7 +7,12 @@ from testbed.cases import glm53_released as released
 from testbed.cases.glm53_reference import OPERATORS
 from testbed.cases.released_widths import ask
 from testbed.vllm_engine import DEFAULTS, serve
-from tests.support.older_gpu import a100_variables
+from tests.support.older_gpu import (
+    A100_BACKENDS,
+    KERNEL_BACKENDS,
+    a100_variables,
+    fastest_sparse_kernels,
+)
 from tests.vllm_plugin.test_glm53 import BACKEND
 
 pytestmark = [
@@ -27,7 +32,7 @@ def served(*flags, env=None):
         answers, usage, log = ask(server), server.usage(), server.log()
     assert "Graph capturing finished" in log
     assert {operator for operator, _ in usage} >= OPERATORS
-    assert {backend for _, backend in usage} <= {"triton", "hopper"}
+    assert {backend for _, backend in usage} <= KERNEL_BACKENDS
     return answers, usage, log
 
 
@@ -35,12 +40,11 @@ def test_on_the_fastest_kernels(cache_dtype):
     answers, usage, _ = served("--attention-backend", BACKEND, "--kv-cache-dtype", cache_dtype)
     capability = torch.cuda.get_device_capability()
     released.assert_close(answers, cache_dtype == "fp8", fp8_inputs=capability >= (8, 9))
-    fastest = "hopper" if capability == (9, 0) else "triton"
-    assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= usage
+    assert fastest_sparse_kernels() <= usage
 
 
 def test_on_an_a100s_path_with_no_backend_flag(cache_dtype):
     answers, usage, log = served("--kv-cache-dtype", cache_dtype, env=a100_variables())
     released.assert_close(answers, cache_dtype == "fp8", fp8_inputs=False)  # Marlin's are 16-bit
-    assert {backend for _, backend in usage} == {"triton"}
+    assert {"triton"} <= {backend for _, backend in usage} <= A100_BACKENDS
     assert f"using --attention-backend {BACKEND}, because" in log

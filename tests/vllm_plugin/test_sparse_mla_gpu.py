@@ -11,6 +11,7 @@ from testbed.cases import sparse_mla_reference as reference
 from testbed.cases.sparse_mla import VOCAB_SIZE, checkpoint
 from testbed.logprobs import random_prompts
 from testbed.vllm_engine import Engine, serve
+from tests.support.older_gpu import KERNEL_BACKENDS
 from tests.vllm_plugin.test_sparse_mla import BACKEND, OPERATORS
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
@@ -24,7 +25,7 @@ OPTIONS = {"attention_backend": BACKEND, "max_num_batched_tokens": CHUNK}
 
 def assert_ran_on_kernels(usage):
     assert {operator for operator, _ in usage} >= set(OPERATORS)
-    assert {backend for _, backend in usage} <= {"triton", "hopper"}
+    assert {backend for _, backend in usage} <= KERNEL_BACKENDS
 
 
 def assert_ran_in_graphs(engine):

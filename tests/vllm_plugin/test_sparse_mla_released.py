@@ -1,12 +1,11 @@
 """DeepSeek V3.2 and GLM-5.2-FP8 at their released widths, served as their users would."""
 
 import pytest
-import torch
 
 from testbed.cases import sparse_mla_released as released
 from testbed.cases.released_widths import ask
 from testbed.vllm_engine import serve
-from tests.support.older_gpu import a100_variables
+from tests.support.older_gpu import A100_BACKENDS, a100_variables, fastest_sparse_kernels
 from tests.vllm_plugin.test_sparse_mla import BACKEND
 from tests.vllm_plugin.test_sparse_mla_gpu import assert_ran_in_graphs
 
@@ -21,8 +20,7 @@ def test_with_no_memory_flag(name):
         log, usage = server.log(), server.usage()
     released.assert_close(name, answers)
     assert "Extended KV cache" in log
-    fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
-    assert {("sparse_mla_attention", fastest), ("indexer_topk", fastest)} <= usage
+    assert fastest_sparse_kernels() <= usage
 
 
 def test_on_an_a100s_path_with_no_backend_flag(name):
@@ -30,7 +28,7 @@ def test_on_an_a100s_path_with_no_backend_flag(name):
     with serve(released.checkpoint(name), *flags, env=a100_variables()) as server:
         answers = ask(server)
         assert_ran_in_graphs(server)
-        assert {backend for _, backend in server.usage()} == {"triton"}
+        assert {backend for _, backend in server.usage()} == A100_BACKENDS
         assert f"using --attention-backend {BACKEND}, because" in server.log()
         assert "marlin" in server.log().lower()
     released.assert_close(name, answers, fp8_inputs=False)  # Marlin multiplies in 16 bits

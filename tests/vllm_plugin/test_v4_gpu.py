@@ -8,7 +8,7 @@ from testbed.cases import deepseek_v4_released as released
 from testbed.cases.deepseek_v4 import checkpoint
 from testbed.cases.released_widths import ask
 from testbed.vllm_engine import Engine, serve
-from tests.support.older_gpu import a100_variables
+from tests.support.older_gpu import A100_BACKENDS, KERNEL_BACKENDS, a100_variables
 from tests.vllm_plugin.test_sparse_mla_gpu import NEW_TOKENS, PROMPTS
 from tests.vllm_plugin.test_v4 import BACKEND, CHUNK, OPERATORS
 
@@ -20,7 +20,7 @@ ROOM = ("--kv-cache-memory-bytes", 2**31)
 
 def assert_ran_in_graphs(engine):
     assert {operator for operator, _ in engine.usage()} >= set(OPERATORS)
-    assert {backend for _, backend in engine.usage()} <= {"triton", "hopper"}
+    assert {backend for _, backend in engine.usage()} <= KERNEL_BACKENDS
     assert "Graph capturing finished" in engine.log()
 
 
@@ -57,7 +57,7 @@ def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag():
     with serve(released.checkpoint(), *SIZES, *ROOM, env=a100_variables()) as server:
         answers = ask(server)
         assert_ran_in_graphs(server)
-        assert {backend for _, backend in server.usage()} == {"triton"}
+        assert {"triton"} <= {backend for _, backend in server.usage()} <= A100_BACKENDS
         assert f"using --attention-backend {BACKEND}, because" in server.log()
         assert "marlin" in server.log().lower()
     released.assert_close(answers)  # Marlin multiplies in 16 bits

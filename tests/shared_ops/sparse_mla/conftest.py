@@ -1,11 +1,17 @@
+import re
+
 import pytest
 
-from shared_ops.runtime.devices import gluon_refusal
+from shared_ops.runtime.devices import ampere_refusal, gluon_refusal
+
+REFUSALS = {"hopper": gluon_refusal, "ampere": ampere_refusal}
+# `ampere` only attends, and only over plain rows.
+NOT_FOR_AMPERE = re.compile(r"fp8|e4m3|v4_byte|either_cache_may_be_empty|test_(cache|read)\.py")
 
 
-@pytest.fixture(scope="session", params=["reference", "triton", "hopper"])
+@pytest.fixture(scope="session", params=["reference", "triton", "ampere", "hopper"])
 def backend(request, device):
-    if request.param == "hopper" and (reason := gluon_refusal(device)):
+    if request.param in REFUSALS and (reason := REFUSALS[request.param](device)):
         pytest.skip(reason)
     return request.param
 
@@ -13,3 +19,12 @@ def backend(request, device):
 @pytest.fixture(scope="session", params=["plain", "fp8_ds_mla"])
 def kv_format(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        in_this_folder = item.path.parent.name == "sparse_mla"
+        return not (in_this_folder and backend == "ampere" and NOT_FOR_AMPERE.search(item.nodeid))
+
+    items[:] = filter(applies, items)

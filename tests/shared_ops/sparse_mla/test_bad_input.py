@@ -42,6 +42,7 @@ def zeros(*shape, dtype=BF16, device=CPU):
         ({"out": zeros(1, 4, 512).expand(2, -1, -1)}, "out must not overlap"),
         ({"backend": "cuda"}, "backend must be one of"),
         ({"backend": "hopper"}, "needs an sm90 GPU"),
+        ({"backend": "ampere"}, "needs an NVIDIA GPU|has no interpreter"),
     ],
 )
 def test_attention(change, message):

@@ -17,6 +17,7 @@ from tests.support.ahead_of_time import (
 pytestmark = pytest.mark.slow
 
 FORMATS = ("plain", "fp8_ds_mla")
+RARE_AMPERE_TARGETS = ((90, "3.6"), (100, "3.9"))
 
 
 def launch_attention(backend, head_counts, width=576):
@@ -66,6 +67,12 @@ def launch_every_hopper_tiling():
         launch_two_caches(kv_format, heads, "hopper")
 
 
+def launch_every_ampere_tiling():
+    call = problem("cpu", heads=128, gap=16) | {"topk_length": torch.ones(2, dtype=torch.int32)}
+    sparse_mla_attention(**call, attn_sink=torch.ones(128), backend="ampere")
+    launch_two_caches("plain", 16, "ampere")
+
+
 def launch_batches(backend, token_counts):
     for tokens in token_counts:
         sparse_mla_attention(**problem("cpu", tokens, 16, 512), backend=backend)
@@ -92,6 +99,15 @@ def test_hopper_kernels_fit(release):
         launch.kernel for launch in launches
     }
     assert_fit(launches, 90)
+
+
+@pytest.mark.parametrize(
+    ("arch", "release"),
+    [(80, "3.8"), *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in RARE_AMPERE_TARGETS)],
+)
+def test_ampere_kernels_fit(arch, release):
+    path = path_of_triton(release)
+    assert_fit(compile_launches(launch_every_ampere_tiling, arch, triton_path=path), arch)
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])

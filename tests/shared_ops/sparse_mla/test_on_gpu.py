@@ -19,7 +19,7 @@ from tests.support.tensors import capture_graph, no_host_sync
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True),
+    pytest.mark.parametrize("backend", ["triton", "ampere", "hopper"], indirect=True),
 ]
 
 

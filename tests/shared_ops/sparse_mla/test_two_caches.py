@@ -96,6 +96,19 @@ def test_a_bad_second_cache_is_named(change, message):
         sparse_mla_attention(**two_caches(torch.device("cpu")) | change)
 
 
+@pytest.mark.parametrize(
+    ("traits", "expected"),
+    [({}, "ampere"), ({"alignment": 8}, "triton"), ({"kv_format": FP8_DSV4}, "triton")],
+)
+def test_on_sm80_ampere_serves_aligned_plain_rows(monkeypatch, traits, expected):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(devices, "_probe", lambda device: GPUS[80])
+    gpu = torch.device("cuda", 0)
+    assert SPARSE_MLA_ATTENTION.choose(None, gpu, BF16, **traits).name == expected
+    monkeypatch.setenv("TWINHULL_BACKEND", "triton")
+    assert SPARSE_MLA_ATTENTION.choose(None, gpu, BF16, **traits).name == "triton"
+
+
 def test_the_second_cache_must_be_aligned_too(device):
     call = with_extra(problem(device, width=512, kv_format="fp8_dsv4"), gap=2)
     with pytest.raises(ValueError, match="multiples of 4 bytes"):
