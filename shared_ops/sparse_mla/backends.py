@@ -6,7 +6,6 @@ import torch
 
 from shared_ops.formats import FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_DSV4, FP8_NOPE, PLAIN
 from shared_ops.formats.page import LATENT_DIM, ROPE_DIM, PageFormat
-from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.dispatch import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -72,8 +71,6 @@ def _hopper_refusal(
 def _ampere_refusal(
     device: torch.device, dtype: torch.dtype, kv_format: PageFormat = PLAIN, **traits: Any
 ) -> str | None:
-    if gpu_of(device).shared_memory < 166_048:
-        return "it needs the shared memory of an sm80, sm90 or sm100 GPU"
     if kv_format is not PLAIN:
         return f"it does not know kv_format {kv_format.name!r}"
     if traits.get("alignment", 16) < 16:

@@ -132,4 +132,5 @@ def hopper_resources(tiling: Tiling, scaled: bool, row_scales: bool) -> dict[str
 
 
 def ampere_tiling(gpu: Gpu, heads: int) -> Tiling:
-    return Tiling(16 if heads <= 16 else 32, 32, 8, 4, 1)
+    """Four stages take 166,048 bytes, and two 92,320."""
+    return Tiling(16 if heads <= 16 else 32, 32, 8, 4 if gpu.shared_memory > 166_048 else 2, 1)

@@ -165,6 +165,8 @@ def _accumulate(sums, buffers, stage):
 def _attend(cache, columns, q, buffers, scale, sums, top, totals):
     """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
     STAGES: gl.constexpr = buffers.latents.shape[0]
+    # With a stage to spare, the next step's first product runs beside this step's softmax.
+    AHEAD: gl.constexpr = STAGES > 2
     HAS_ROPE: gl.constexpr = len(q) > 1
     all_parts: gl.constexpr = _softmax_layout(top.shape[0])
     per_row: gl.constexpr = gl.SliceLayout(0, totals.type.layout)
@@ -176,17 +178,22 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
         _start_gathering(buffers, early, cache, first_slots[early], HAS_ROPE)
     steps = _count_steps(cache, columns)
     slots, stage, spent = first_slots[STAGES - 1], 0, STAGES - 1
-    async_copy.wait_group(STAGES - 2)
-    barrier()
-    buffers.logits.store(_partial_logits(q, buffers, 0))
+    if AHEAD:
+        async_copy.wait_group(STAGES - 2)
+        barrier()
+        buffers.logits.store(_partial_logits(q, buffers, 0))
     for step in range(steps):
         following = gl.where(stage == STAGES - 1, 0, stage + 1)
         barrier()
         _start_gathering(buffers, spent, cache, slots, HAS_ROPE)
-        async_copy.wait_group(STAGES - 2)
+        async_copy.wait_group(STAGES - 2 if AHEAD else STAGES - 1)
         barrier()
+        if not AHEAD:
+            buffers.logits.store(_partial_logits(q, buffers, stage))
+            barrier()
         logits = gl.sum(buffers.logits.load(all_parts), 0) * scale
-        next_logits = _partial_logits(q, buffers, following)
+        if AHEAD:
+            next_logits = _partial_logits(q, buffers, following)
         slots = _slots_of(columns, step + STAGES, _SLOTS)
         logits = gl.where(is_valid(cache, marks)[None, :], logits, -float("inf"))
         marks = _slots_of(columns, step + 1, per_row)
@@ -196,7 +203,8 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
         buffers.weights.store(weights.to(buffers.weights.dtype))
         buffers.factors.store(decay)
         barrier()
-        buffers.logits.store(next_logits)
+        if AHEAD:
+            buffers.logits.store(next_logits)
         sums = _accumulate(sums, buffers, stage)
         stage, spent = following, stage
     async_copy.wait_group(0)

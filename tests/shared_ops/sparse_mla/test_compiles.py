@@ -17,7 +17,7 @@ from tests.support.ahead_of_time import (
 pytestmark = pytest.mark.slow
 
 FORMATS = ("plain", "fp8_ds_mla")
-RARE_AMPERE_TARGETS = ((90, "3.6"), (100, "3.9"))
+RARE_AMPERE_TARGETS = ((86, "3.6"), (100, "3.8"), (121, "3.9"))
 
 
 def launch_attention(backend, head_counts, width=576):
