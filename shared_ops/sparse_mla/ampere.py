@@ -1,27 +1,36 @@
 """The `ampere` backend: plain rows, from sm80 on. Importing this module imports Gluon."""
 
 from functools import cache
+from typing import Any
 
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.sparse_mla import tuning
 from shared_ops.sparse_mla.call import AttentionCall
 from shared_ops.sparse_mla.kernels.ampere import sparse_mla_ampere
 from shared_ops.sparse_mla.portable import Plan, Problem
+from shared_ops.sparse_mla.sharing import SharedGathers
 
 
 @cache
-def _plan(problem: Problem) -> Plan:
-    tiling = tuning.ampere_tiling(gpu_of(problem.device), problem.heads)
-    return Plan(
-        sparse_mla_ampere,
-        problem,
-        tiling,
-        HAS_EXTRA=problem.two_caches,
-        BLOCK_H=tiling.heads,
-        STAGES=tiling.stages,
-        **({} if problem.two_caches else {"extra": None}),
-    )
+def _plans(problem: Problem) -> tuple[Plan, SharedGathers | None]:
+    def plan(tiling: tuning.Tiling, **constants: Any) -> Plan:
+        return Plan(
+            sparse_mla_ampere,
+            problem,
+            tiling,
+            HAS_EXTRA=problem.two_caches,
+            BLOCK_H=tiling.heads,
+            STAGES=tiling.stages,
+            **constants,
+            **({} if problem.two_caches else {"extra": None}),
+        )
+
+    gpu = gpu_of(problem.device)
+    grouping = tuning.ampere_grouping(gpu, problem.heads)
+    usual = plan(tuning.ampere_tiling(gpu, problem.heads))
+    return usual, grouping and SharedGathers(grouping, plan)
 
 
 def attention(call: AttentionCall) -> None:
-    _plan(Problem.of(call)).run(call)
+    plan, shared = _plans(Problem.of(call))
+    plan.run(shared.run(call) if shared else call)

@@ -24,6 +24,7 @@ from shared_ops.sparse_mla.kernels.slots import mla_positions_to_slots
 _MERGE_BLOCK = LATENT_DIM // 2
 _SLOTS_BLOCK = 512
 _READ_BLOCK = 32
+_UNSHARED = {"GROUP": 1, "SKIP": None}  # `SharedGathers` sets these constants
 
 
 class Problem(NamedTuple):
@@ -65,6 +66,7 @@ class Plan:
         self._tiling = tiling
         self._capacity = gpu_of(problem.device).multiprocessors * tiling.resident
         shared = {"D_V": problem.d_v, "SCALED": problem.scaled}
+        constants = {x: off for x, off in _UNSHARED.items() if x in kernel.arg_names} | constants
         self._attend = Launcher(
             kernel, HAS_ROPE=problem.has_rope, num_warps=tiling.warps, **shared, **constants
         )
@@ -85,6 +87,8 @@ class Plan:
         unsplit, size = tuning.split_topk(tokens, head_blocks, topk, self._tiling, self._capacity)
         if call.batch_invariant:
             unsplit = tokens
+        if not tokens:  # shared gathers took them all
+            self.warm_up(call)
         if unsplit:
             self._launch(call.of_tokens(0, unsplit), head_blocks, max(topk, 1))
         if unsplit < tokens:
@@ -94,9 +98,12 @@ class Plan:
         """Whether so many tokens make enough waves for the last one's idle time not to count."""
         return tokens > tuning.MAX_WAVES_WITH_A_TAIL * self._capacity
 
+    def is_warm(self, call: AttentionCall) -> bool:
+        return _kind(call) in self._warm
+
     def warm_up(self, call: AttentionCall) -> None:
         """Compiles for calls like this one, by launching an empty grid."""
-        if _kind(call) not in self._warm:
+        if not self.is_warm(call):
             self._launch(call, 0, max(call.columns, 1))
 
     def _start(self, grid: tuple[int, int], *arguments: Any) -> None:

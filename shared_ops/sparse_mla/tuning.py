@@ -6,7 +6,7 @@ They were measured on an H100, with `python -m benchmarks sparse_decode sparse_p
 from math import gcd
 from typing import NamedTuple
 
-from shared_ops.runtime.arithmetic import cdiv
+from shared_ops.runtime.arithmetic import cdiv, round_up
 from shared_ops.runtime.devices import Gpu
 
 MAX_SPLITS = 32
@@ -134,3 +134,46 @@ def hopper_resources(tiling: Tiling, scaled: bool, row_scales: bool) -> dict[str
 def ampere_tiling(gpu: Gpu, heads: int) -> Tiling:
     """Four stages take 166,048 bytes, and two 92,320."""
     return Tiling(16 if heads <= 16 else 32, 32, 8, 4 if gpu.shared_memory > 166_048 else 2, 1)
+
+
+# Where neighbours share nothing, the launches that find so take about 15 µs.
+MIN_SHARED_TOKENS = 1024
+MIN_SHARED_COLUMNS = 1024
+MIN_SHARED_SELECTIONS = 1 << 22
+# The unions of 4096 tokens at top-2048 took 58 µs. Blocks of 512 or 2048 took 64 to 78.
+UNION_BLOCK = 1024
+UNION_REGISTERS = 64
+
+
+class Grouping(NamedTuple):
+    """How neighbouring tokens share their gathers."""
+
+    tokens: int
+    together: Tiling
+    alone: Tiling
+    # A union of this many times one token's rows costs as much as its tokens alone.
+    break_even: float
+
+    def longest_union(self, columns: int) -> int:
+        """With a margin: the tokens of a few longer ones would make a short wave of their own."""
+        return int(columns * self.break_even * 1.1)
+
+    def least_overlap(self, groups: int, gpu: Gpu) -> float:
+        """The share of rows that neighbours must have in common, if all their others differ."""
+        busy = groups / round_up(max(groups, 1), gpu.multiprocessors)
+        return 1 - (self.break_even * busy - 1) / (self.tokens - 1)
+
+
+def ampere_grouping(gpu: Gpu, heads: int) -> Grouping | None:
+    if heads > 16:
+        return None
+    tokens, break_even = (4, 2.6) if heads <= 8 else (2, 1.3)
+    return Grouping(tokens, ampere_tiling(gpu, 32), ampere_tiling(gpu, heads), break_even)
+
+
+def hopper_grouping(heads: int) -> Grouping | None:
+    if heads > 32:
+        return None
+    alone = long_batch_tiling(heads, False) or hopper_tiling(heads, False)
+    break_even = {8: 3.8, 16: 2.15, 32: 1.4}[alone.heads]
+    return Grouping(64 // alone.heads, hopper_tiling(64, False), alone, break_even)

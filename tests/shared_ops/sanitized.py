@@ -33,7 +33,14 @@ from tests.shared_ops.latent_inputs import problems as latent_inputs
 from tests.shared_ops.layer_calls import CALLS
 from tests.shared_ops.mhc import problems as mhc
 from tests.shared_ops.pooling.problems import GLM, V4_RATIO_4, V4_RATIO_128, Requests
-from tests.shared_ops.sparse_mla.problems import check, problem, with_extra
+from tests.shared_ops.sparse_mla.problems import (
+    check,
+    neighbours,
+    problem,
+    share_with_a_union,
+    sharing_any_batch,
+    with_extra,
+)
 from tests.support.attention import offsets
 
 GPU = torch.device("cuda", 0)
@@ -59,6 +66,14 @@ def sparse_mla(kv_format, backend):
     write_mla_cache(rows[:, :512], rows[:, 512:], call["kv"], slots, kv_format=kv_format)
     table = torch.tensor([[3, 1, 0, 2]], dtype=torch.int32, device=GPU)
     positions_to_slots(call["indices"], table, torch.zeros_like(table[0, :2]), 16)
+
+
+def sparse_mla_shared(backend):
+    call = neighbours(GPU, 17, 5, 150, invalid=0)
+    call["indices"][9, :2] = call["indices"][8, 0]  # which leaves that group without a union
+    with sharing_any_batch() as lengths:
+        check(call, backend, gap=0)
+    assert 0 < share_with_a_union(lengths) < 1
 
 
 def sparse_mla_two_caches(backend):
@@ -125,6 +140,7 @@ WORKLOADS = {
     "sparse_mla": partial(sparse_mla, "plain"),
     "sparse_mla_fp8": partial(sparse_mla, "fp8_ds_mla"),
     "sparse_mla_two_caches": sparse_mla_two_caches,
+    "sparse_mla_shared": sparse_mla_shared,
     "indexer": indexer,
     "encoder": encoder,
     "jet": jet,

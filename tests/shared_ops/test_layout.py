@@ -20,7 +20,8 @@ def test_the_operator_folders_are_found():
 def test_a_folder_has_the_usual_files(folder):
     names = {path.stem for path in folder.glob("*.py")}
     gluon = {name for name in GLUON if any(folder.glob(f"kernels/{name}*"))}
-    assert {name for name in names if not name.startswith("ascend")} == FILES | gluon
+    own = {"sharing"} if folder.name == "sparse_mla" else set()  # both of those build on it
+    assert {name for name in names if not name.startswith("ascend")} == FILES | gluon | own
     for kernel in folder.glob("kernels/*.py"):
         source = kernel.read_text("utf-8")
         assert "import torch" not in source, f"{kernel.name} holds host code"

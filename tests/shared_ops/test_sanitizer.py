@@ -19,6 +19,7 @@ OPERATORS = {
     "sparse_mla": "sparse_mla_attention",
     "sparse_mla_fp8": "sparse_mla_attention",
     "sparse_mla_two_caches": "sparse_mla_attention",
+    "sparse_mla_shared": "sparse_mla_attention",
     "indexer": "indexer_topk",
     "encoder": "encoder_attention",
     "jet": "jet_core",
@@ -63,7 +64,7 @@ def run_sanitized(tool, usage_folder, *arguments):
 
 @pytest.mark.parametrize(
     ("backend", "workload"),
-    [("triton", workload) for workload in sanitized.WORKLOADS]
+    [("ampere" if x == "sparse_mla_shared" else "triton", x) for x in sanitized.WORKLOADS]
     + [("ampere", "sparse_mla")]
     + [
         pytest.param("hopper", workload, marks=needs_hopper)

@@ -21,6 +21,7 @@ from shared_ops.sparse_mla.kernels.common import (
     load_slots,
     program_place,
 )
+from shared_ops.sparse_mla.kernels.groups import keep_chosen, load_choosers, token_bits
 from shared_ops.sparse_mla.kernels.results import LOWEST_LOGIT, finish_softmax, output_rows
 
 _ROWS = gl.constexpr(32)  # of a step
@@ -125,6 +126,15 @@ def _count_steps(cache, columns):
 
 
 @gluon.jit
+def _marks_of(cache, columns, step, layout: gl.constexpr, GROUP: gl.constexpr):
+    """What masks a step's rows: their choosers, or else their slots."""
+    if GROUP > 1:
+        return load_choosers(cache, columns, step * _ROWS, gl.arange(0, _ROWS, layout))
+    else:
+        return _slots_of(columns, step, layout)
+
+
+@gluon.jit
 def _copy(tile, rows, FIRST: gl.constexpr, layout: gl.constexpr):
     sources = _across(rows.start, layout) + FIRST + _dims(_PARTS * tile.shape[2], layout)
     async_load(tile, sources, _across(rows.valid, layout), cache_modifier=".cg")
@@ -162,7 +172,7 @@ def _accumulate(sums, buffers, stage):
 
 
 @gluon.jit
-def _attend(cache, columns, q, buffers, scale, sums, top, totals):
+def _attend(cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP: gl.constexpr):
     """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
     STAGES: gl.constexpr = buffers.latents.shape[0]
     # With a stage to spare, the next step's first product runs beside this step's softmax.
@@ -173,10 +183,10 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
     first_slots = ()
     for early in gl.static_range(STAGES):
         first_slots += (_slots_of(columns, early, _SLOTS),)
-    marks = _slots_of(columns, 0, per_row)
+    marks = _marks_of(cache, columns, 0, per_row, GROUP)
     for early in gl.static_range(STAGES - 1):
         _start_gathering(buffers, early, cache, first_slots[early], HAS_ROPE)
-    steps = _count_steps(cache, columns)
+    steps = gl.cdiv(columns.end, _ROWS) if GROUP > 1 else _count_steps(cache, columns)
     slots, stage, spent = first_slots[STAGES - 1], 0, STAGES - 1
     if AHEAD:
         async_copy.wait_group(STAGES - 2)
@@ -195,8 +205,11 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
         if AHEAD:
             next_logits = _partial_logits(q, buffers, following)
         slots = _slots_of(columns, step + STAGES, _SLOTS)
-        logits = gl.where(is_valid(cache, marks)[None, :], logits, -float("inf"))
-        marks = _slots_of(columns, step + 1, per_row)
+        if GROUP > 1:
+            logits = keep_chosen(logits, marks, bits)
+        else:
+            logits = gl.where(is_valid(cache, marks)[None, :], logits, -float("inf"))
+        marks = _marks_of(cache, columns, step + 1, per_row, GROUP)
         new_top = gl.maximum(top, gl.max(logits, 1))
         decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top[:, None])
         top, totals = new_top, totals * decay[:, None] + weights
@@ -216,23 +229,29 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
 def sparse_mla_ampere(
     queries, cache, results, sm_scale, split_size, extra,
     HAS_EXTRA: gl.constexpr, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
-    BLOCK_H: gl.constexpr, STAGES: gl.constexpr,
+    BLOCK_H: gl.constexpr, STAGES: gl.constexpr, GROUP: gl.constexpr, SKIP: gl.constexpr,
 ):  # fmt: skip
     token, first_head, columns = program_place(cache, results.heads, split_size, BLOCK_H)
+    if SKIP is not None and SKIP(cache, results, token, BLOCK_H):
+        return
     dtype: gl.constexpr = queries.q.dtype.element_ty
     q = _load_queries(queries, token, _heads(first_head, BLOCK_H, _LEFT), results.heads, HAS_ROPE)
     buffers = _new_buffers(dtype, BLOCK_H, STAGES)
     summed: gl.constexpr = gl.SliceLayout(0, _softmax_layout(BLOCK_H))
     head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(1, summed))
-    scale = sm_scale * LOG2_E
+    scale, bits = sm_scale * LOG2_E, token_bits(results, head, GROUP)
     top = gl.full([BLOCK_H], LOWEST_LOGIT, gl.float32, head.type.layout)
     totals = gl.zeros([BLOCK_H, _ROWS], gl.float32, summed)  # summed over the rows at the end
     sums = gl.zeros([_PARTS, BLOCK_H, LATENT // _PARTS], gl.float32, _PRODUCT)
 
-    sums, top, totals, has_rows = _attend(cache, columns, q, buffers, scale, sums, top, totals)
+    sums, top, totals, has_rows = _attend(
+        cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP
+    )
     if HAS_EXTRA:
         more = extra_columns(cache, extra, token, split_size)
-        sums, top, totals, has_more = _attend(extra, more, q, buffers, scale, sums, top, totals)
+        sums, top, totals, has_more = _attend(
+            extra, more, q, buffers, scale, bits, sums, top, totals, GROUP
+        )
         has_rows |= has_more
 
     buffers.factors.store(finish_softmax(results, token, head, top, gl.sum(totals, 1), has_rows))

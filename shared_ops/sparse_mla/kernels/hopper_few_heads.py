@@ -143,9 +143,11 @@ def sparse_mla_few_heads(
     queries, cache, results, sm_scale, split_size, extra,
     HAS_EXTRA: gl.constexpr, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
     GATHER: gl.constexpr, ROW_SCALES: gl.constexpr, BLOCK_H: gl.constexpr, RING: gl.constexpr,
-    PRODUCER_WARPS: gl.constexpr, PRODUCER_REGISTERS: gl.constexpr,
+    PRODUCER_WARPS: gl.constexpr, PRODUCER_REGISTERS: gl.constexpr, SKIP: gl.constexpr,
 ):  # fmt: skip
     token, first_head = job_place(gl.program_id(0), results.heads, BLOCK_H)
+    if SKIP is not None and SKIP(cache, results, token, BLOCK_H):
+        return
     columns = columns_of((cache, extra), token, split_size, HAS_EXTRA)
     scanned = start_scanning(columns)
     q, q_rope = start_loading_queries(queries, token, first_head, results.heads, BLOCK_H, HAS_ROPE)

@@ -11,8 +11,10 @@ from shared_ops.formats.addressing import locate
 from shared_ops.runtime.gluon_helpers import let_next_kernel_start
 from shared_ops.runtime.pipeline import acquire, commit
 from shared_ops.sparse_mla.kernels.common import LATENT
+from shared_ops.sparse_mla.kernels.groups import load_choosers
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     PAIRED_RING,
+    ROWS,
     TILE_WIDTH,
     TILES,
     copy_rows,
@@ -59,19 +61,32 @@ def gather_plain(ring, caches, selection, HAS_ROPE: gl.constexpr, RATIOS: gl.con
     if ring.tiles.shape[0] == PAIRED_RING:
         _gather_by_halves(ring, caches, selection, HAS_ROPE)
     else:
-        _gather_whole_steps(ring, caches, selection, HAS_ROPE)
+        _gather_whole_steps(ring, caches, selection, HAS_ROPE, False)
 
 
 @gluon.jit
-def _gather_whole_steps(ring, caches, selection, HAS_ROPE: gl.constexpr):
+def gather_union(ring, caches, selection, HAS_ROPE: gl.constexpr, RATIOS: gl.constexpr):
+    """Plain rows, with their choosers in place of the biases."""
+    _gather_whole_steps(ring, caches, selection, HAS_ROPE, True)
+
+
+@gluon.jit
+def _gather_whole_steps(ring, caches, selection, HAS_ROPE: gl.constexpr, UNION: gl.constexpr):
     gl.static_assert(ring.tiles.shape[0] == 2 * TILES)
     layout: gl.constexpr = row_layout(8, 8, gl.num_warps())
     slots = slots_of(selection, selection.start, layout)
+    offsets = gl.arange(0, ROWS, slots.type.layout)
+    if UNION:
+        choosers = load_choosers(caches[0], selection.columns[0], 0, offsets)
     for step in range(selection.start, selection.stop):
         rows, valid = rows_of(caches, selection, step, slots)
         slots = slots_of(selection, step + 1, layout)
         stage = acquire(ring.whole, step)
-        store_biases(ring, stage, valid)
+        if UNION:
+            ring.biases.index(stage).store(choosers.to(gl.float32, bitcast=True))
+            choosers = load_choosers(caches[0], selection.columns[0], (step + 1) * ROWS, offsets)
+        else:
+            store_biases(ring, stage, valid)
         if HAS_ROPE:
             copy_rows(ring.ropes.index(stage), rows + LATENT, valid[:, None])
         _copy_tile(ring, step, rows, valid, 0)

@@ -26,6 +26,7 @@ from shared_ops.runtime.pipeline import (
 )
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import job_place
+from shared_ops.sparse_mla.kernels.groups import keep_chosen, token_bits
 from shared_ops.sparse_mla.kernels.hopper_jobs import (
     HEADS,
     Jobs,
@@ -171,9 +172,11 @@ def _store_half(
 
 @gluon.jit
 def _attend(
-    q, q_rope, ring, handover, start, stop, scale, HAS_ROPE: gl.constexpr, ROW_SCALES: gl.constexpr
-):
+    q, q_rope, ring, handover, start, stop, scale, results,
+    HAS_ROPE: gl.constexpr, ROW_SCALES: gl.constexpr, GROUP: gl.constexpr,
+):  # fmt: skip
     per_head: gl.constexpr = gl.SliceLayout(1, _LOGITS)
+    bits = token_bits(results, gl.arange(0, HEADS, per_head), GROUP)
     top = gl.full([HEADS], LOWEST_LOGIT, gl.float32, per_head)
     total = gl.zeros([HEADS], gl.float32, per_head)
     zeros = gl.zeros([HEADS, TILE_WIDTH], gl.float32, _SUMS)
@@ -181,7 +184,10 @@ def _attend(
     for step in range(start, stop):
         stage = stage_of(ring.whole, step)
         logits, biases = _logits(q, q_rope, ring, step, HAS_ROPE, ROW_SCALES)
-        logits = logits * scale + biases[None, :]
+        if GROUP > 1:
+            logits = keep_chosen(logits * scale, biases.to(gl.int32, bitcast=True), bits)
+        else:
+            logits = logits * scale + biases[None, :]
         new_top = gl.maximum(top, gl.max(logits, 1))
         decay = gl.exp2(top - new_top)
         weights = gl.exp2(logits - new_top[:, None])
@@ -202,6 +208,7 @@ def _attend(
 def _consume_left(
     q, q_rope, ring, handover, jobs, steps, scale, results,
     HAS_ROPE: gl.constexpr, ROW_SCALES: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
+    GROUP: gl.constexpr,
 ):  # fmt: skip
     wait_for_queries()
     index, start = 0, 0
@@ -209,7 +216,7 @@ def _consume_left(
         stop = start + gl.maximum(steps, 1)
         wait_full(jobs.queries, index - 1, index > 0)  # the fence for the first tiles covers them
         sums, top, total = _attend(
-            q, q_rope, ring, handover, start, stop, scale, HAS_ROPE, ROW_SCALES
+            q, q_rope, ring, handover, start, stop, scale, results, HAS_ROPE, ROW_SCALES, GROUP
         )
         token, first_head = place_of(jobs, index)
         head = first_head + gl.arange(0, HEADS, top.type.layout)
@@ -255,8 +262,12 @@ def sparse_mla_many_heads(
     HAS_EXTRA: gl.constexpr, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
     GATHER: gl.constexpr, ROW_SCALES: gl.constexpr, RING: gl.constexpr,
     RIGHT_REGISTERS: gl.constexpr, PRODUCER_REGISTERS: gl.constexpr, PERSISTENT: gl.constexpr,
+    GROUP: gl.constexpr, SKIP: gl.constexpr,
 ):  # fmt: skip
     token, first_head = job_place(gl.program_id(0), results.heads, HEADS)
+    gl.static_assert(SKIP is None or not PERSISTENT)
+    if SKIP is not None and SKIP(cache, results, token, HEADS):
+        return
     columns = columns_of((cache, extra), token, split_size, HAS_EXTRA)
     scanned = start_scanning(columns)
     q, q_rope = start_loading_queries(queries, token, first_head, results.heads, HEADS, HAS_ROPE)
@@ -279,7 +290,7 @@ def sparse_mla_many_heads(
     gl.warp_specialize(
         [
             (_consume_left, (q, q_rope, ring, handover, jobs, steps, scale, results,
-                             HAS_ROPE, ROW_SCALES, SCALED, D_V)),
+                             HAS_ROPE, ROW_SCALES, SCALED, D_V, GROUP)),
             (_consume_right, (q, q_rope, queries, ring, handover, jobs, steps, results,
                               HAS_ROPE, ROW_SCALES, SCALED, D_V)),
             (produce_jobs, (ring, (cache, extra), selection, jobs, split_size,

@@ -33,7 +33,7 @@ FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 class Ring(NamedTuple):
     tiles: Any  # 8, 6 or 5 of [ROWS, TILE_WIDTH]
     ropes: Any  # [stages] of [ROWS, ROPE]
-    biases: Any  # [stages] of [ROWS]: 0, or −inf for a row to skip
+    biases: Any  # [stages] of [ROWS]: 0, or −inf for a row to skip; in a union, its choosers
     scales: Any  # [stages] of [TILES, ROWS], for a scaled format
     ratios: Any  # the same: each scale over the next
     first_half: Any  # the pipeline of the vectors and two tiles; only a paired ring releases it

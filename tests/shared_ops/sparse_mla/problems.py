@@ -1,10 +1,13 @@
 """Random sparse MLA calls, and their answer in float64 from the contract alone."""
 
 import math
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
 from shared_ops import sparse_mla_attention
+from shared_ops.sparse_mla import sharing, tuning
 from tests.support.tensors import Guarded, relative_error
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -83,6 +86,42 @@ def problem(
     }
 
 
+def neighbours(device, tokens, heads, topk, **options):
+    """As `problem`, but the tokens have most of their rows in common, and repeat none."""
+    call = problem(device, tokens, heads, topk, pages=topk // 2, **options)
+    kv = call["kv"]
+    count = kv.shape[0] * kv.shape[1]
+    kv.normal_()
+    scores = torch.rand(count, device=device) + torch.rand(tokens, count, device=device) / 16
+    slots, given = scores.topk(topk).indices.int(), call["indices"]
+    return call | {"indices": slots.where((given >= 0) & (given < count), given)}
+
+
+@contextmanager
+def sharing_any_batch():
+    """Small calls share their gathers as long ones do. Yields a list of their unions' lengths."""
+    lengths, grouped = [], sharing._grouped
+
+    def watched(call, size, unions):
+        lengths.append(unions.lengths.clone())
+        return grouped(call, size, unions)
+
+    least = {"MIN_SHARED_TOKENS": 8, "MIN_SHARED_COLUMNS": 1, "MIN_SHARED_SELECTIONS": 1}
+    with (
+        patch.multiple(tuning, **least),
+        patch.object(tuning.Grouping, "least_overlap", return_value=0.3),
+        patch.object(sharing, "_grouped", watched),
+    ):
+        yield lengths
+
+
+def share_with_a_union(lengths):
+    """Of the groups in that list, which is emptied."""
+    groups = torch.cat(lengths)
+    lengths.clear()
+    return (groups >= 0).float().mean().item()
+
+
 def with_extra(call, topk=24, **paging):
     """The call with a second cache. `paging` is as for `problem`."""
     q, kv_format = call["q"], call["kv_format"]
@@ -131,10 +170,10 @@ def assert_matches(result, expected):
     torch.testing.assert_close(lse.double(), expected[2], atol=1e-3, rtol=0)
 
 
-def check(call, backend, batch_invariant=False):
+def check(call, backend, batch_invariant=False, gap=16):
     """Run the call into a poisoned, guarded output, and compare it with float64."""
     q = call["q"]
-    out = Guarded((*q.shape[:2], call.get("d_v", 512)), q.dtype, q.device, gap=16)
+    out = Guarded((*q.shape[:2], call.get("d_v", 512)), q.dtype, q.device, gap)
     result = sparse_mla_attention(
         **call, out=out.tensor, batch_invariant=batch_invariant, backend=backend
     )

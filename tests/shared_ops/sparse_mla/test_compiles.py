@@ -73,6 +73,13 @@ def launch_every_ampere_tiling():
     launch_two_caches("plain", 16, "ampere")
 
 
+def launch_sharing(backend, token_counts):
+    for tokens in token_counts:
+        q, kv = torch.empty(tokens, 16, 576).bfloat16(), torch.empty(1, 64, 576).bfloat16()
+        indices = torch.empty(tokens, 2048, dtype=torch.int32)
+        sparse_mla_attention(q, kv, indices, 1.0, backend=backend)
+
+
 def launch_batches(backend, token_counts):
     for tokens in token_counts:
         sparse_mla_attention(**problem("cpu", tokens, 16, 512), backend=backend)
@@ -108,6 +115,22 @@ def test_hopper_kernels_fit(release):
 def test_ampere_kernels_fit(arch, release):
     path = path_of_triton(release)
     assert_fit(compile_launches(launch_every_ampere_tiling, arch, triton_path=path), arch)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("backend", "arch", "release"),
+    [("ampere", 80, "3.6"), ("ampere", 121, "3.9"), ("hopper", 90, "3.9")],
+)
+def test_shared_gathers_fit_and_compile_at_the_first_call(backend, arch, release):
+    batches = [2, 4096, 20_001, 5]
+    launches = compile_launches(
+        launch_sharing, arch, backend, batches, triton_path=path_of_triton(release)
+    )
+    assert_fit(launches, arch)
+    unions = [i for i, launch in enumerate(launches) if launch.kernel == "sparse_mla_union"]
+    first_call = launches[: unions[1]]
+    assert {x.binary for x in launches} == {x.binary for x in first_call}
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])

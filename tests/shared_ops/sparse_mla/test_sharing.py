@@ -1,0 +1,102 @@
+"""Gathers that neighbouring tokens share."""
+
+import math
+
+import pytest
+import torch
+
+from shared_ops import sparse_mla_attention
+from shared_ops.sparse_mla import sharing
+from tests.shared_ops.sparse_mla.problems import (
+    FP16,
+    assert_matches,
+    check,
+    exact,
+    neighbours,
+    problem,
+    share_with_a_union,
+    sharing_any_batch,
+)
+from tests.support.memory import scratch_bytes
+from tests.support.tensors import capture_graph, no_host_sync
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.parametrize("backend", ["ampere", "hopper"], indirect=True),
+]
+
+
+@pytest.fixture
+def unions():
+    with sharing_any_batch() as lengths:
+        yield lengths
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"), [(16, {}), (5, {"width": 512, "dtype": FP16, "gap": 16})]
+)
+def test_ragged_groups_with_sinks(device, backend, unions, monkeypatch, heads, options):
+    monkeypatch.setattr(sharing, "MOST_UNION_BYTES", 100_000)
+    call = neighbours(device, 203, heads, 333, invalid=0.03, **options)
+    lengths = 401 - 2 * torch.arange(203, dtype=torch.int32, device=device)
+    call |= {"topk_length": lengths, "attn_sink": 3 * torch.randn(heads, device=device)}
+    call["indices"][[9, *range(16, 24)]] = -1
+    call["indices"][24:26, :2] = 7  # a repeat
+    first = check(call, backend, gap=0)
+    assert 0.5 < share_with_a_union(unions) < 1
+    for _ in range(10):
+        assert all(map(torch.equal, sparse_mla_attention(**call, backend=backend), first))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_neighbours_bad_row_does_not_leak(device, backend, unions, value):
+    call = neighbours(device, 16, 16, 200, invalid=0)
+    call["q"][..., 400] = 1
+    call["kv"][0, 0, 400] = value
+    call["indices"].masked_fill_(call["indices"] == 0, -1)[5, 150] = 0
+    result = sparse_mla_attention(**call, backend=backend)
+    assert share_with_a_union(unions) == 1
+    others = torch.arange(16, device=device) != 5
+    assert_matches([x[others] for x in result], [x[others] for x in exact(**call)])
+    assert not result[0][5, :, 400].isfinite().any()
+
+
+def test_a_union_that_grows_too_long_is_dropped(device, backend, unions):
+    call = neighbours(device, 40, 16, 400, invalid=0)
+    call["indices"][:4] = torch.arange(1600, device=device).view(4, 400)
+    check(call, backend, gap=0)
+    assert 0.8 < share_with_a_union(unions) < 1
+
+
+def test_strangers_get_no_union(device, backend, unions):
+    call = problem(device, 24, 16, 200, pages=2000)
+    check(call, backend, gap=0)
+    assert share_with_a_union(unions) == 0
+
+
+def test_what_cannot_share_does_not(device, backend, unions):
+    call = neighbours(device, 16, 16, 200)
+    check(call, backend, batch_invariant=True, gap=0)
+    check(call | {"q": call["q"].transpose(0, 1).contiguous().transpose(0, 1)}, backend, gap=0)
+    check(call, backend, gap=16)
+    assert not any(map(len, unions))
+
+
+def test_a_graph_decides_anew_in_each_replay(device, backend, unions):
+    call = neighbours(device, 40, 16, 200, invalid=0)
+    graph, result = capture_graph(lambda: sparse_mla_attention(**call, backend=backend))
+    with no_host_sync():
+        sparse_mla_attention(**call, backend=backend)
+    call["indices"][10:30].random_(-9, 1600)
+    graph.replay()
+    assert_matches(result, exact(**call))
+
+
+def test_a_long_batch_has_bounded_scratch(device, backend):
+    """So many rows that some find no place in the hash table, too."""
+    some = neighbours(device, 24, 16, 2048, invalid=0)
+    call = some | {"q": some["q"].repeat(500, 1, 1), "indices": some["indices"].repeat(500, 1)}
+    scratch, result = scratch_bytes(lambda: sparse_mla_attention(**call, backend=backend))
+    assert sharing.MOST_UNION_BYTES / 2 < scratch < 1.1 * sharing.MOST_UNION_BYTES
+    assert_matches([x[-24:] for x in result], exact(**some))
+    assert all(torch.equal(x[:-24], x[24:]) for x in result)
