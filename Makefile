@@ -24,7 +24,7 @@ help:
 	@echo "make test-gpu              on a GPU, every test that uses it"
 	@echo "make test-quick            lint and the tests that start no engine"
 	@echo "make envs                  build .venv-vllm and .venv-sglang"
-	@echo "make performance           on a GPU, rewrite the table and chart of docs/performance.md"
+	@echo "make performance           on a GPU, print the benchmarks' tables and put them in docs/"
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv
@@ -87,9 +87,9 @@ GPU_NEEDS ?= .venv-vllm/.ready .venv-sglang-gpu/.ready $(FLA)/.unpacked
 GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup --no-loadscope-reorder
 GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
 .PHONY: $(GPU_SUITES) gpu-whole
-$(GPU_SUITES): export OMP_NUM_THREADS := 1
-$(GPU_SUITES): export TORCHINDUCTOR_COMPILE_THREADS := 1
-$(GPU_SUITES): export TRITON_CACHE_MANAGER := testbed.compile_once:LockedCache
+$(GPU_SUITES) performance: export OMP_NUM_THREADS := 1
+$(GPU_SUITES) performance: export TORCHINDUCTOR_COMPILE_THREADS := 1
+$(GPU_SUITES) performance: export TRITON_CACHE_MANAGER := testbed.compile_once:LockedCache
 
 # SGLang with all its dependencies, for its stock CUDA platform.
 .venv-sglang-gpu/.ready: pyproject.toml requirements/dev.txt | $(UV)
@@ -115,8 +115,15 @@ test-quick: .venv-vllm/.ready wheels
 	.venv-vllm/bin/ruff check
 	$(PYTEST) --numprocesses=$(JOBS) -m "not slow" tests/shared_ops
 
-performance: .venv-vllm/.ready
-	$(UV) pip install --quiet --python .venv-vllm --no-deps --target .cache/rivals \
-		fla-core==0.6.2 sglang==1.0.1
-	PYTHONPATH=.cache/rivals .venv-vllm/bin/python -m benchmarks --json .cache/timings.json
-	.venv-vllm/bin/python -m benchmarks.report .cache/timings.json
+# The rivals that vLLM's wheel does not carry. Without them, their columns are skipped.
+RIVALS := .cache/rivals
+PERFORMANCE_NEEDS ?= .venv-vllm/.ready $(RIVALS)/.ready
+
+$(RIVALS)/.ready: | .venv-vllm/.ready
+	$(UV) pip install --quiet --python .venv-vllm --no-deps --target $(@D) fla-core==0.6.2 sglang==1.0.1
+	touch $@
+
+performance: $(PERFORMANCE_NEEDS)
+	@mkdir -p .cache
+	PYTHONPATH=$$PYTHONPATH:$(RIVALS) $(VLLM_PYTHON) -m benchmarks --json .cache/performance.json
+	$(VLLM_PYTHON) -m benchmarks.report .cache/performance.json

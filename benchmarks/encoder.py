@@ -1,5 +1,6 @@
 """Encoder attention beside FlashAttention 2 and 3 and cuDNN, at 16 heads in bf16."""
 
+import os
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -10,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.harness import Case, MissingRival, assert_near
 from benchmarks.rivals import load_vllm_library
 from shared_ops import encoder_attention
+from testbed import older_gpu
 
 HEADS = 16
 SHAPES = {
@@ -20,6 +22,7 @@ SHAPES = {
     "ragged, d 72": ([196, 4096, 1024, 64, 2500, 729, 576, 3136], 72),
     "ragged windows, d 80": (([64] * 5 + [48]) * 48, 80),
     "one image and 192 windows, d 80": ([4096] + [64] * 192, 80),
+    "images 2 × 4096, d 128": ([4096] * 2, 128),
 }
 # At a fixed window, ten times the length must take ten times as long.
 WINDOW, WINDOWED_LENGTHS = (64, 64), (16_384, 163_840)
@@ -68,6 +71,8 @@ def segments_case(
     def cudnn() -> torch.Tensor:
         if window or min(lengths) != longest:
             raise MissingRival("PyTorch gives it equal segments only, and no window")
+        if older_gpu.VARIABLE in os.environ:
+            raise MissingRival("it would run Hopper's own kernels")
         batched = (x.unflatten(0, (-1, longest)).transpose(1, 2) for x in (q, k, v))
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return scaled_dot_product_attention(*batched).transpose(1, 2)

@@ -24,8 +24,10 @@ SUITES = {
     "scaling": "Ten times the context or the batch",
 }
 
-_ROUNDS = 15
-_HOST_CALLS = 30
+OURS = "twinhull"
+
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_MICROSECONDS = 5, 15, 1e5
+_HOST_CALLS = 15
 
 
 class MissingRival(Exception):
@@ -77,7 +79,9 @@ def microseconds(calls: dict[str, Call]) -> dict[str, float]:
             call()
     samples: dict[str, list[float]] = {name: [] for name in calls}
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(_ROUNDS):
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and sum(map(sum, samples.values())) > _ENOUGH_MICROSECONDS:
+            break
         for name, graph in graphs.items():
             _cache_flusher().sum()  # read, not written: dirty lines would slow the next kernel
             start.record()
@@ -117,20 +121,28 @@ def hardware_limits() -> tuple[float, float]:
     return 2 * 8192**3 / times["matmul"], 2 * vector.nbytes / times["copy"]
 
 
-def measure(case: Case) -> Timing:
-    case.check("twinhull", case.ours())
-    contenders, skipped = {"twinhull": case.ours}, {}
+def checked_contenders(case: Case) -> tuple[dict[str, Call], dict[str, str]]:
+    """Those that gave the right result, and why each other rival is skipped."""
+    case.check(OURS, case.ours())
+    contenders, skipped = {OURS: case.ours}, {}
     for name, rival in case.rivals.items():
         try:
             case.check(name, rival())
             contenders[name] = rival
-        except MissingRival as reason:
-            skipped[name] = str(reason)
+        except Exception as error:  # such as too little shared memory on this GPU
+            if name.startswith(OURS) and not isinstance(error, MissingRival):
+                raise
+            skipped[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+    return contenders, skipped
+
+
+def measure(case: Case) -> Timing:
+    contenders, skipped = checked_contenders(case)
     times = microseconds(contenders)
     flops_rate, byte_rate = hardware_limits()
     return Timing(
         name=case.name,
-        ours_us=times.pop("twinhull"),
+        ours_us=times.pop(OURS),
         host_us=host_microseconds(case.ours),
         extra_mb=extra_megabytes(case.ours),
         floor_us=max(case.flops / flops_rate, case.memory_bytes / byte_rate),

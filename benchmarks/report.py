@@ -1,79 +1,66 @@
-"""Rewrite the tables and the chart of docs/performance.md from a file of timings."""
+"""Rewrite the tables and the chart of docs/performance.md from files of results."""
 
 import argparse
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.harness import SUITES, Timing
+from benchmarks.harness import SUITES
+from benchmarks.tables import LAYERS, Section, markdown, speedups, timings_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-_GENERATED = re.compile(r"(?<=<!-- timings -->\n).*(?=<!-- end of timings -->)", re.DOTALL)
+_GENERATED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end of \2 -->)", re.DOTALL)
 _AHEAD, _BEHIND = "#2b6cb0", "#dd6b20"
 
-Suites = dict[str, list[Timing]]
 
-
-def table(timings: list[Timing]) -> str:
-    rivals = list(dict.fromkeys(name for timing in timings for name in timing.rivals_us))
-    lines = [
-        ["Work", "twinhull", *rivals, "Share of the limit", "Host", "MB"],
-        ["---", *["--:"] * (len(rivals) + 4)],
-    ]
-    for timing in timings:
-        times = (timing.rivals_us.get(name) for name in rivals)
-        lines.append(
-            [
-                timing.name,
-                f"{timing.ours_us:.1f}",
-                *("" if us is None else f"{us:.1f} ({us / timing.ours_us:.2f}×)" for us in times),
-                f"{timing.floor_us / timing.ours_us:.0%}",
-                f"{timing.host_us:.0f}",
-                f"{timing.extra_mb:.0f}",
-            ]
-        )
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-
-
-def chart(suites: Suites) -> Figure:
-    """Each row's speed as a multiple of its fastest rival's."""
-    rows = {suite: [t for t in timings if t.rivals_us] for suite, timings in suites.items()}
-    rows = {suite: timings for suite, timings in rows.items() if timings}
-    heights = [len(timings) + 1 for timings in rows.values()]
-    figure = Figure(figsize=(8, 1 + 0.2 * sum(heights)), layout="constrained")
-    panels: Any = figure.subplots(len(rows), sharex=True, squeeze=False, height_ratios=heights)
-    for (panel,), (suite, timings) in zip(panels, rows.items(), strict=True):
-        ratios = [min(timing.rivals_us.values()) / timing.ours_us for timing in timings]
-        bars = panel.barh(
-            [timing.name for timing in timings],
-            ratios,
-            color=[_AHEAD if ratio >= 1 else _BEHIND for ratio in ratios],
-        )
-        panel.bar_label(bars, fmt="%.2f×", padding=2, fontsize=7)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set_title(SUITES[suite], loc="left", fontsize=10)
-        panel.set_ylim(len(timings) - 0.4, -0.6)
-        panel.tick_params(labelsize=7)
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("twinhull's speed as a multiple of the fastest rival's", fontsize=9)
+def chart(sections: dict[str, Section]) -> Figure:
+    """A dot for each row that has a rival, on a line for each suite and GPU's code."""
+    lines = {
+        f"{name}: {title}": ratios
+        for name in sorted(sections.keys() - {LAYERS})
+        for suite, title in SUITES.items()
+        if (ratios := speedups(timings_of(sections[name]["tables"].get(suite, []))))
+    }
+    figure = Figure(figsize=(8, 1 + 0.25 * len(lines)), layout="constrained")
+    panel = figure.subplots()
+    for label, ratios in lines.items():
+        colors = [_AHEAD if ratio >= 1 else _BEHIND for ratio in ratios]
+        panel.scatter(ratios, [label] * len(ratios), s=18, c=colors, alpha=0.7, linewidths=0)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set_xscale("log", base=2)
+    panel.xaxis.set_major_formatter("{x:g}×")
+    panel.set_xlabel("twinhull's speed as a multiple of the fastest rival's")
+    panel.invert_yaxis()
+    panel.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def write_page(timings_file: Path, page: Path) -> None:
-    saved = json.loads(timings_file.read_text())
-    suites = {suite: [Timing(**row) for row in rows] for suite, rows in saved["suites"].items()}
-    sections = [f"### {SUITES[suite]}\n\n{table(timings)}" for suite, timings in suites.items()]
-    generated = "\n".join([f"{saved['setup']}.\n", *sections])
-    page.write_text(_GENERATED.sub(lambda _: generated, page.read_text()))
+def write_page(results: list[Path], page: Path) -> None:
+    """A later file's tables replace an earlier one's. Sections without results stay as they are."""
+    sections: dict[str, Section] = {}
+    for file in results:
+        for name, section in json.loads(file.read_text()).items():
+            sections.setdefault(name, section)["tables"] |= section["tables"]
+
+    picture = page.with_suffix(".svg")
+    texts = {
+        name: markdown(name, section) for name, section in sections.items() if section["tables"]
+    }
+    texts["chart"] = f"![Each row's speed as a multiple of its fastest rival's]({picture.name})\n"
+
+    def rewritten(match: re.Match[str]) -> str:
+        start, name, end = match.groups()
+        return f"{start}{texts[name]}\n{end}" if name in texts else match[0]
+
+    page.write_text(_GENERATED.sub(rewritten, page.read_text()))
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "twinhull"}):
-        chart(suites).savefig(page.with_suffix(".svg"), metadata={"Date": None})
+        chart(sections).savefig(picture, metadata={"Date": None})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("timings", type=Path, help="written by `python -m benchmarks --json`")
-    write_page(parser.parse_args().timings, PAGE)
+    parser.add_argument("results", nargs="+", type=Path, help="from `python -m benchmarks --json`")
+    write_page(parser.parse_args().results, PAGE)
