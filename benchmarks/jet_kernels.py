@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from benchmarks.harness import Case, assert_near
 from benchmarks.rivals import rival_module
 from shared_ops import dynamic_conv, gated_delta_rule
-from shared_ops.jet import JetWeights, SequenceBatch, fused_swiglu, jet_core, projection_layout
+from shared_ops.jet import (
+    JetWeights,
+    SequenceBatch,
+    fused_swiglu,
+    jet_core,
+    project_token,
+    projection_layout,
+)
 from shared_ops.runtime.devices import gluon_refusal
 
 TAPS = 4
@@ -36,6 +43,7 @@ def cases() -> Iterator[Case]:
     for batch in (1, 32, 100, 256):
         yield fused_decode_case(JET_2B, batch)
     yield fused_decode_case(JET_4B, 32)
+    yield lone_mlp_case()
     if not gluon_refusal(torch.device("cuda", 0)):
         yield swiglu_case(8192)
 
@@ -132,6 +140,31 @@ def swiglu_case(tokens: int, hidden: int = 1536, inner: int = 8960) -> Case:
         check=check,
         flops=2 * tokens * weight.numel(),
         memory_bytes=x.nbytes * (1 + inner / hidden) + weight.nbytes,
+    )
+
+
+def lone_mlp_case(hidden: int = 1536, inner: int = 8960) -> Case:
+    """Ours also normalises, activates and adds the residual."""
+    x, scale = random_values(1, hidden), random_values(hidden)
+    gate_up = random_values(2 * inner, hidden) * hidden**-0.5
+    down = random_values(hidden, inner) * inner**-0.5
+
+    def run(backend: str | None = None) -> torch.Tensor:
+        activated = project_token(x, gate_up, norm_weight=scale, gated=True, backend=backend)
+        return project_token(activated, down, addend=x, backend=backend)
+
+    def projections(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+        return F.linear(F.linear(x, gate_up)[:, :inner], down)
+
+    whole, bare = run("reference"), projections(x.float(), gate_up.float(), down.float())
+    return Case(
+        name="2B MLP, 1 token",
+        ours=run,
+        rivals={"cuBLAS, projections alone": lambda: projections(x, gate_up, down)},
+        check=lambda contender, result: assert_near(
+            contender, result, whole if contender == "twinhull" else bare, TOLERANCE
+        ),
+        memory_bytes=gate_up.nbytes + down.nbytes,
     )
 
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 
 import shared_ops as ops
-from shared_ops.jet import JetWeights, SequenceBatch, jet_core, projection_layout
+from shared_ops.jet import JetWeights, SequenceBatch, jet_core, project_token, projection_layout
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, note_usage, read_usage
 
 _TOLERANCE = 2e-2  # in relative norm; right answers in bfloat16 come within about a quarter of it
@@ -107,7 +107,7 @@ def _encoder_attention(make: _Inputs) -> torch.Tensor:
 
 
 def _jet(make: _Inputs) -> torch.Tensor:
-    """A prefill of two prompts, then a decode step from the states that it left."""
+    """A prefill of two prompts, then a decode step of both and of one, from the states left."""
     heads, key_dim, value_dim, features, taps = 2, 96, 256, 64, 4
     channels = heads * value_dim
     weights = JetWeights(
@@ -126,9 +126,10 @@ def _jet(make: _Inputs) -> torch.Tensor:
     prefill = SequenceBatch(make.ints([0, 3, 80]), slots, make.ints([0, 0]).bool())
     decode = SequenceBatch(make.ints([0, 1, 2]), slots, make.ints([1, 1]).bool(), 2)
     prompts = jet_core(make.normal(80, width), weights, *pools, prefill)
-    return torch.cat(
-        [prompts[[2, 40, 79]], jet_core(make.normal(2, width), weights, *pools, decode)]
-    )
+    both = jet_core(make.normal(2, width), weights, *pools, decode)
+    alone = SequenceBatch(make.ints([0, 1]), slots[:1], decode.has_state[:1], 1)
+    token = project_token(make.normal(1, 64), make.normal(width, 64, scale=0.1))
+    return torch.cat([prompts[[2, 40, 79]], both, jet_core(token, weights, *pools, alone)])
 
 
 def _pooling(make: _Inputs) -> torch.Tensor:

@@ -15,9 +15,10 @@ from shared_ops.runtime.dispatch import (
     triton_backend,
 )
 
-# A program holds whole rows of the state, and whole windows, in its registers.
+# A program holds whole rows of the state, windows, or rows of a weight in its registers.
 MAX_TRITON_KEY_DIM = 512
 MAX_TRITON_CONV_SIZE = 16
+MAX_TRITON_INPUTS = 32_768
 
 
 def _too_large(
@@ -36,6 +37,12 @@ def _unsuited_to_hopper(
     if not 64 <= key_dim <= 128 or value_dim % 64:
         return f"it takes K from 64 to 128 and V in multiples of 64, not {key_dim} and {value_dim}"
     return _too_large(device, dtype, **traits)
+
+
+def _too_wide(device: torch.device, dtype: torch.dtype, inputs: int = 0) -> str | None:
+    if inputs > MAX_TRITON_INPUTS:
+        return f"it takes up to {MAX_TRITON_INPUTS} inputs, not {inputs}"
+    return None
 
 
 def has_aligned_rows(matrix: torch.Tensor) -> bool:
@@ -59,11 +66,11 @@ def _hopper(name: str, refusal: Refusal = _unsuited_to_hopper) -> Backend:
     return hopper_backend(f"shared_ops.jet.hopper:{name}", HALF_DTYPES, refusal)
 
 
-def _operator(name: str, *fastest: Backend) -> Operator:
+def _operator(name: str, *fastest: Backend, refusal: Refusal = _too_large) -> Operator:
     return Operator(
         name,
         *fastest,
-        triton_backend(f"shared_ops.jet.portable:{name}", FLOAT_DTYPES, _too_large),
+        triton_backend(f"shared_ops.jet.portable:{name}", FLOAT_DTYPES, refusal),
         reference_backend(f"shared_ops.jet.reference:{name}"),
     )
 
@@ -72,6 +79,7 @@ GATED_DELTA_RULE = _operator("gated_delta_rule", _hopper("gated_delta_rule"))
 DYNAMIC_CONV = _operator("dynamic_conv", _hopper("dynamic_conv"))
 GATED_RMS_NORM = _operator("gated_rms_norm")
 JET_CORE = _operator("jet_core", _hopper("jet_core"))
+PROJECT_TOKEN = _operator("project_token", _hopper("project_token", _too_wide), refusal=_too_wide)
 # No portable kernel: on other GPUs, `prepare_swiglu` leaves the MLP to the engine's own layers.
 FUSED_SWIGLU = Operator(
     "fused_swiglu",

@@ -102,6 +102,11 @@ class ProjectionLayout(NamedTuple):
     def split(self, projected: torch.Tensor) -> list[torch.Tensor]:
         return [projected[:, columns] for columns in self[:-1]]
 
+    def as_columns(self) -> dict[str, int]:
+        """Where each part after q starts, by the kernels' names."""
+        names = ("K", "X", "GATE", "FEATURES", "DECAY", "BETA")
+        return {f"{name}_COLUMN": x.start for name, x in zip(names, self[1:-1], strict=True)}
+
 
 @cache
 def projection_layout(heads: int, key_dim: int, value_dim: int, features: int) -> ProjectionLayout:
@@ -118,6 +123,48 @@ def projection_layout(heads: int, key_dim: int, value_dim: int, features: int) -
     q, k, v, gate, generator, decay, beta = (slice(*bounds) for bounds in pairwise(edges))
     width = round_up(edges[-1], _ROW_ALIGNMENT)
     return ProjectionLayout(q, k, v, gate, generator, decay, beta, width)
+
+
+class Plan(NamedTuple):
+    """A batch, as the kernels divide it."""
+
+    arguments: tuple[
+        torch.Tensor, torch.Tensor, torch.Tensor, int, int
+    ]  # as every kernel takes them
+    tokens: int
+    sequences: int
+    decodes: int  # leading sequences that are stepped token by token, whatever their length
+    compile_only: bool = False
+
+    @classmethod
+    def of(cls, batch: SequenceBatch, tokens: int) -> "Plan":
+        cu_seqlens, state_slots, has_state, decodes = batch
+        sequences = state_slots.shape[0]
+        tensors = cu_seqlens.contiguous(), state_slots.contiguous(), has_state.contiguous()
+        decodes = sequences if tokens <= sequences else min(decodes, sequences)
+        return cls((*tensors, tokens, sequences), tokens, sequences, decodes)
+
+    def grid(self, *sizes: int) -> tuple[int, ...]:
+        return (0,) if self.compile_only else sizes
+
+
+class Pool(NamedTuple):
+    """A pool's shape and strides within one slot, which the kernels are compiled for."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, pool: torch.Tensor) -> "Pool":
+        return cls(pool.shape[1:], pool.stride()[1:])
+
+    def as_windows(self) -> dict[str, int]:
+        channel_stride, age_stride = self.strides
+        return {"CHANNEL_STRIDE": channel_stride, "AGE_STRIDE": age_stride, "W": self.shape[1] + 1}
+
+    def as_states(self) -> dict[str, int]:
+        names = ("HEADS", "V", "K", "HEAD_STRIDE", "ROW_STRIDE")
+        return dict(zip(names, (*self.shape, *self.strides[:2]), strict=True))
 
 
 class DeltaRuleCall(NamedTuple):
@@ -148,4 +195,14 @@ class CoreCall(NamedTuple):
     windows: torch.Tensor
     state: torch.Tensor
     batch: SequenceBatch
+    out: torch.Tensor
+
+
+class ProjectionCall(NamedTuple):
+    x: torch.Tensor
+    weight: torch.Tensor
+    norm_weight: torch.Tensor | None
+    eps: float
+    addend: torch.Tensor | None
+    gated: bool
     out: torch.Tensor

@@ -11,14 +11,15 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from shared_ops.jet import portable, tuning
 from shared_ops.jet.backends import has_aligned_rows
-from shared_ops.jet.call import ConvCall
+from shared_ops.jet.call import ConvCall, Plan, Pool
 from shared_ops.jet.kernels import hopper_swiglu as swiglu
 from shared_ops.jet.kernels.decode import fused_step
+from shared_ops.jet.kernels.hopper_common import overlap
 from shared_ops.jet.kernels.hopper_conv import hopper_convolve
 from shared_ops.jet.kernels.hopper_prepare import hopper_prepare_chunks
 from shared_ops.jet.kernels.hopper_scan import hopper_scan_chunks
 from shared_ops.jet.kernels.hopper_taps import hopper_generate_taps
-from shared_ops.jet.portable import ChunkKernels, DecodeKernels, Plan, Pool
+from shared_ops.jet.portable import ChunkKernels, DecodeKernels
 from shared_ops.runtime.arithmetic import cdiv
 from shared_ops.runtime.devices import Gpu, gpu_of
 from shared_ops.runtime.gluon_helpers import wait_for_previous_kernel
@@ -75,10 +76,11 @@ def _decode_kernels(
     )
 
 
-_KERNELS = portable.Kernels(_launch_convolve, _chunk_kernels, _decode_kernels)
+_KERNELS = portable.Kernels(_launch_convolve, _chunk_kernels, _decode_kernels, overlap)
 dynamic_conv = partial(portable.run_dynamic_conv, _KERNELS)
 gated_delta_rule = partial(portable.run_gated_delta_rule, _KERNELS)
 jet_core = partial(portable.run_jet_core, _KERNELS)
+project_token = partial(portable.run_project_token, _KERNELS)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The three steps of a Jet layer, `jet_core`, which fuses them, and the first half of the MLP."""
+"""The three steps of a Jet layer, `jet_core`, which fuses them, and two fused projections."""
 
 import math
 
@@ -11,11 +11,13 @@ from shared_ops.jet.call import (
     CoreCall,
     DeltaRuleCall,
     JetWeights,
+    ProjectionCall,
     SequenceBatch,
     projection_layout,
 )
 from shared_ops.runtime.checks import (
     check_dense_rows,
+    check_flag,
     check_not_empty,
     check_positive,
     check_tensor,
@@ -202,6 +204,55 @@ def _jet_core(
     weights = JetWeights(taps_weight, taps_bias, a_log, dt_bias, norm_weight, float(norm_eps))
     batch = SequenceBatch(cu_seqlens, state_slots, has_state, num_decodes)
     run(CoreCall(projected, layout, weights, conv_state, state, batch, out))
+
+
+@forward_only
+@replayed
+def project_token(
+    x: Tensor, weight: Tensor, *, norm_weight: Tensor | None = None, eps: float = 1e-6,
+    gated: bool = False, addend: Tensor | None = None, backend: str | None = None,
+) -> Tensor:  # fmt: skip
+    """A linear layer for one token, with the steps around it. The result is `[1, outputs]`.
+
+    On `hopper` it reads `weight` and `norm_weight` before earlier kernels have ended, so
+    synchronise the stream after changing either.
+
+    Args:
+        x: `[1, inputs]`.
+        weight: `[outputs, inputs]`, with dense rows.
+        norm_weight: `[inputs]`, dense. If given, x first becomes `rmsnorm(x) · norm_weight`.
+        eps: That norm's.
+        gated: Whether `weight` is twice as long and the product a SwiGLU, as in `fused_swiglu`.
+        addend: `[1, outputs]`, a bias or a residual that is added last.
+        backend: A backend's name, or None for the fastest that supports the call.
+    """
+    check_tensor("x", x, (1, "inputs"), FLOAT_DTYPES)
+    inputs, same = x.shape[1], (x.dtype,)
+    check_tensor("weight", weight, ("outputs", inputs), same, x.device)
+    check_not_empty("weight", weight)
+    check_dense_rows("weight", weight)
+    check_flag("gated", gated)
+    if gated:
+        _check_swiglu_weight(weight)
+    outputs = weight.shape[0] // 2 if gated else weight.shape[0]
+    if norm_weight is not None:
+        check_tensor("norm_weight", norm_weight, (inputs,), FLOAT_DTYPES, x.device)
+        check_dense_rows("norm_weight", norm_weight)
+    check_positive("eps", eps)
+    if addend is not None:
+        check_tensor("addend", addend, (1, outputs), FLOAT_DTYPES, x.device)
+    out = x.new_empty(1, outputs)
+    _project_token(x, weight, norm_weight, float(eps), addend, gated, out, backend)
+    return out
+
+
+@opaque_op("project_token", mutates=("out",))
+def _project_token(
+    x: Tensor, weight: Tensor, norm_weight: Tensor | None, eps: float, addend: Tensor | None,
+    gated: bool, out: Tensor, backend: str | None,
+) -> None:  # fmt: skip
+    run = backends.PROJECT_TOKEN.select(backend, x.device, x.dtype, inputs=x.shape[1])
+    run(ProjectionCall(x, weight, norm_weight, eps, addend, gated, out))
 
 
 @forward_only

@@ -11,10 +11,19 @@ import torch
 from torch import Tensor
 
 from shared_ops.jet import tuning
-from shared_ops.jet.call import ConvCall, CoreCall, DeltaRuleCall, SequenceBatch, projection_layout
+from shared_ops.jet.call import (
+    ConvCall,
+    CoreCall,
+    DeltaRuleCall,
+    Plan,
+    Pool,
+    ProjectionCall,
+    projection_layout,
+)
 from shared_ops.jet.kernels.chunked import prepare_chunks, scan_chunks
 from shared_ops.jet.kernels.conv import activate, advance_windows, convolve
 from shared_ops.jet.kernels.decode import fused_step, generate_taps
+from shared_ops.jet.kernels.lone_token import project_rows, step_rows
 from shared_ops.jet.kernels.norm import normalize
 from shared_ops.jet.kernels.step import delta_step
 from shared_ops.runtime.arithmetic import cdiv, next_power_of_2
@@ -25,46 +34,6 @@ from shared_ops.runtime.launch import Launcher
 # Decoding holds its tokens' taps. Engines pad such a batch by a few rows; more would be a prompt.
 _SPARE_DECODE_ROWS = 256
 _compiled_layers: set[tuple[Any, ...]] = set()
-
-
-class Plan(NamedTuple):
-    """A batch, as the kernels divide it."""
-
-    arguments: tuple[Tensor, Tensor, Tensor, int, int]  # as every kernel takes them
-    tokens: int
-    sequences: int
-    decodes: int  # leading sequences that are stepped token by token, whatever their length
-    compile_only: bool = False
-
-    @classmethod
-    def of(cls, batch: SequenceBatch, tokens: int) -> "Plan":
-        cu_seqlens, state_slots, has_state, decodes = batch
-        sequences = state_slots.shape[0]
-        tensors = cu_seqlens.contiguous(), state_slots.contiguous(), has_state.contiguous()
-        decodes = sequences if tokens <= sequences else min(decodes, sequences)
-        return cls((*tensors, tokens, sequences), tokens, sequences, decodes)
-
-    def grid(self, *sizes: int) -> tuple[int, ...]:
-        return (0,) if self.compile_only else sizes
-
-
-class Pool(NamedTuple):
-    """A pool's shape and strides within one slot, which the kernels are compiled for."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, pool: Tensor) -> "Pool":
-        return cls(pool.shape[1:], pool.stride()[1:])
-
-    def as_windows(self) -> tuning.Tuning:
-        channel_stride, age_stride = self.strides
-        return {"CHANNEL_STRIDE": channel_stride, "AGE_STRIDE": age_stride, "W": self.shape[1] + 1}
-
-    def as_states(self) -> tuning.Tuning:
-        names = ("HEADS", "V", "K", "HEAD_STRIDE", "ROW_STRIDE")
-        return dict(zip(names, (*self.shape, *self.strides[:2]), strict=True))
 
 
 class ChunkKernels(NamedTuple):
@@ -87,6 +56,10 @@ class Kernels(NamedTuple):
     convolve: Callable[[ConvCall, Tensor, Plan], None]
     for_chunks: Callable[[Gpu, torch.dtype, Pool], ChunkKernels]
     for_decode: Callable[[Gpu, torch.dtype, Pool, Pool, int], DecodeKernels]
+    overlap: Any = None  # see kernels/lone_token.py
+
+    def overlapping(self, kernel: Any, constants: tuning.Tuning) -> Launcher:
+        return Launcher(kernel, **constants, OVERLAP=self.overlap, launch_pdl=bool(self.overlap))
 
 
 def _compile_once(
@@ -210,7 +183,7 @@ def run_gated_delta_rule(kernels: Kernels, call: DeltaRuleCall) -> None:
 @cache
 def _norm_kernel(value_dim: int) -> tuple[Launcher, int]:
     tiles = tuning.norm(value_dim)
-    return Launcher(normalize, V=value_dim, **tiles), tiles["BLOCK_T"]
+    return Launcher(normalize, V=value_dim, **tiles, OVERLAP=None), tiles["BLOCK_T"]
 
 
 def gated_rms_norm(
@@ -231,11 +204,8 @@ def decode_constants(
 ) -> tuple[tuning.Tuning, tuning.Tuning]:
     """What a layer's shape fixes in the kernel that generates the taps, and in `fused_step`."""
     (heads, value_dim, key_dim), (channels, kept) = state.shape, windows.shape
-    layout = projection_layout(heads, key_dim, value_dim, features)
-    generate = {"FEATURES_COLUMN": layout.features.start, "CHANNELS": channels, "R": features}
-    names = ("K_COLUMN", "X_COLUMN", "GATE_COLUMN", "DECAY_COLUMN", "BETA_COLUMN")
-    slices = layout.k, layout.v, layout.gate, layout.decay, layout.beta
-    step = {name: columns.start for name, columns in zip(names, slices, strict=True)}
+    step = projection_layout(heads, key_dim, value_dim, features).as_columns()
+    generate = {"FEATURES_COLUMN": step.pop("FEATURES_COLUMN"), "CHANNELS": channels, "R": features}
     step |= windows.as_windows() | state.as_states() | tuning.step(gpu, key_dim, value_dim)
     return generate | {"W": kept + 1}, step
 
@@ -272,6 +242,39 @@ def _decode(kernels: Kernels, call: CoreCall, plan: Plan) -> None:
     )  # fmt: skip
 
 
+@cache
+def _lone_kernels(
+    kernels: Kernels, gpu: Gpu, dtype: torch.dtype, windows: Pool, state: Pool, features: int
+) -> tuple[Launcher, Launcher, int]:
+    heads, value_dim, key_dim = state.shape
+    layer = projection_layout(heads, key_dim, value_dim, features).as_columns()
+    layer |= windows.as_windows() | state.as_states() | {"R": features}
+    del layer["HEADS"], layer["GATE_COLUMN"]
+    tiles = tuning.lone_step(gpu, dtype, key_dim)
+    norm = tuning.norm(value_dim) | {"V": value_dim, "BLOCK_T": 1, "num_warps": 1}
+    step = kernels.overlapping(step_rows, layer | tiles)
+    return step, kernels.overlapping(normalize, norm), cdiv(value_dim, tiles["ROWS"])
+
+
+def _decode_alone(kernels: Kernels, call: CoreCall, plan: Plan) -> None:
+    projected, layout, weights, windows, state, _, out = call
+    if not tuning.channel_fits_registers(weights.taps_weight, windows.shape[2] + 1):
+        _decode(kernels, call, plan)
+        return
+    bias, a_log, dt_bias, scale = [x.contiguous() for x in weights[1:5]]
+    generator, (slots, heads, value_dim, _) = dense_rows(weights.taps_weight), state.shape
+    gpu, pools = gpu_of(projected.device), (Pool.of(windows), Pool.of(state))
+    step, norm, blocks = _lone_kernels(kernels, gpu, out.dtype, *pools, generator.shape[1])
+    mixed = out.new_empty(heads * value_dim, dtype=torch.float32)
+    step(
+        plan.grid(blocks, heads),
+        projected, generator, bias, a_log, dt_bias, windows, state, mixed, *plan.arguments[:3],
+        slots, generator.stride(0), windows.stride(0), state.stride(0),
+    )  # fmt: skip
+    gate, strides = projected[:, layout.gate], (0, value_dim)
+    norm(plan.grid(1, heads), mixed, gate, scale, out, weights.norm_eps, 1, *strides, *strides, 0)
+
+
 def _prefill(kernels: Kernels, call: CoreCall, plan: Plan) -> None:
     projected, layout, weights, windows, state, batch, out = call
     q, k, x, gate, features, decay, beta = layout.split(projected)
@@ -287,14 +290,35 @@ def run_jet_core(kernels: Kernels, call: CoreCall) -> None:
     if not (tokens := call.projected.shape[0]):
         return
     call, plan = CoreCall(dense_rows(call.projected), *call[1:]), Plan.of(call.batch, tokens)
-    decode, prefill = partial(_decode, kernels, call), partial(_prefill, kernels, call)
+    alone, decode, prefill = (partial(x, kernels, call) for x in (_decode_alone, _decode, _prefill))
     tensors = call.projected, call.weights.taps_weight, call.windows, call.state
-    _compile_once(kernels, plan, tensors, decode, prefill)
-    decoding = plan.decodes == plan.sequences and tokens <= plan.sequences + _SPARE_DECODE_ROWS
-    (decode if decoding else prefill)(plan)
+    _compile_once(kernels, plan, tensors, alone, decode, prefill)
+    if tokens == plan.sequences == 1:
+        alone(plan)
+    elif plan.decodes == plan.sequences and tokens <= plan.sequences + _SPARE_DECODE_ROWS:
+        decode(plan)
+    else:
+        prefill(plan)
+
+
+@cache
+def _projection_kernel(
+    kernels: Kernels, dtype: torch.dtype, inputs: int, outputs: int, gated: bool
+) -> tuple[Launcher, int]:
+    tiles = tuning.lone_projection(dtype, inputs)
+    sizes = {"INPUTS": inputs, "OUTPUTS": outputs, "GATED": gated}
+    return kernels.overlapping(project_rows, sizes | tiles), tiles["ROWS"]
+
+
+def run_project_token(kernels: Kernels, call: ProjectionCall) -> None:
+    x, weight, norm_weight, eps, addend, gated, out = call
+    launch, rows = _projection_kernel(kernels, x.dtype, x.shape[1], out.shape[1], gated)
+    x, addend = dense_rows(x), None if addend is None else dense_rows(addend)
+    launch((cdiv(len(weight), rows),), x, weight, norm_weight, addend, out, eps, weight.stride(0))
 
 
 _KERNELS = Kernels(launch_convolve, chunk_kernels, decode_kernels)
 dynamic_conv = partial(run_dynamic_conv, _KERNELS)
 gated_delta_rule = partial(run_gated_delta_rule, _KERNELS)
 jet_core = partial(run_jet_core, _KERNELS)
+project_token = partial(run_project_token, _KERNELS)

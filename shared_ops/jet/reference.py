@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shared_ops.jet.call import ConvCall, CoreCall, DeltaRuleCall
+from shared_ops.jet.call import ConvCall, CoreCall, DeltaRuleCall, ProjectionCall
 from shared_ops.runtime.torch_helpers import initial_state, pieces, rms_norm, unit_length
 
 _CHUNK = 64  # tokens that the delta rule solves together
@@ -90,6 +90,16 @@ def jet_core(call: CoreCall) -> None:
             mixed, state = _delta_chunk((q, k, v, g, beta.sigmoid()), state)
             out[chunk] = _gated_norm(mixed, gate, norm_weight, weights.norm_eps).flatten(1)
         windows[slot], states[slot] = window, state
+
+
+def project_token(call: ProjectionCall) -> None:
+    x, weight, norm_weight, eps, addend, gated, out = call
+    x = x.float() if norm_weight is None else rms_norm(x, norm_weight, eps)
+    result = torch.cat([F.linear(x, rows.float()) for rows in weight.split(_MLP_PIECE)], 1)
+    if gated:
+        gate, up = result.chunk(2, 1)
+        result = F.silu(gate) * up
+    out.copy_(result if addend is None else result + addend)
 
 
 def fused_swiglu(x: Tensor, weight: Tensor, out: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Tile sizes for the Jet kernels, from the GPU and the layer's shape but never the token count.
 
 Each was chosen on an H100 with a row of `benchmarks/jet_kernels.py`, in bf16 at Jet-Nemotron 2B's
-widths. Other GPUs take the same sizes, cut to fit their shared memory, and are unmeasured.
+widths. Other GPUs take the same sizes, cut to fit their shared memory, and have not run them.
 """
 
 from typing import Any, NamedTuple
@@ -18,10 +18,11 @@ _THREE_PROGRAMS = {"maxnreg": 168}
 # "Gated delta rule prefill": 316 µs for 1 × 16384 tokens, and 221 for 8 × 2048.
 HOPPER_PREPARE: Tuning = {"num_warps": 4, **_THREE_PROGRAMS}
 HOPPER_SCAN: Tuning = {"BLOCK_V": 64, "num_warps": 4}
-# "Convolution, recurrence and norm": 13.4 µs at batch 1, and 30.6 at batch 32.
+# "Convolution, recurrence and norm": 30.6 µs at batch 32.
 HOPPER_TAPS: Tuning = {"BLOCK_T": 32, "BLOCK_N": 128, "num_warps": 8}
 WINDOW_CHANNELS = 256
 _MIN_TILE = 16  # of a tensor-core product
+_INTERPRETED_ROWS = 64  # of the state: the interpreter's time goes by the program, not by its size
 
 
 def _tile(size: int, most: int) -> int:
@@ -100,6 +101,28 @@ def step(gpu: Gpu, key_dim: int, value_dim: int) -> Tuning:
         "num_stages": 1,
         **(_THREE_PROGRAMS if gpu.arch else {}),
     }
+
+
+def lone_projection(dtype: torch.dtype, inputs: int) -> Tuning:
+    """A 2B layer takes 52 µs for one token, and 56 without overlap; its bytes take 43.
+
+    Halving or doubling the rows or the warps moves that by 2% at most.
+    """
+    warp_loads = cdiv(inputs * dtype.itemsize, 512)  # of 16 bytes a thread, in one row
+    warps = 2 if warp_loads <= 8 else max(4, next_power_of_2(cdiv(warp_loads, 9)))
+    rows = 4 if warp_loads <= 4 * warps else 2
+    return {"ROWS": rows, "BLOCK": warps * 512 // dtype.itemsize, "num_warps": warps}
+
+
+def channel_fits_registers(generator: torch.Tensor, taps: int) -> bool:
+    """Whether a half-warp can load one channel's rows of the generator in 16 turns."""
+    return taps * cdiv(generator.shape[1] * generator.itemsize, 256) <= 16
+
+
+def lone_step(gpu: Gpu, dtype: torch.dtype, key_dim: int) -> Tuning:
+    """Batch 1: 12.7 µs, and 13.8 with 8 rows on 4 warps."""
+    rows, block = 2 if gpu.arch else _INTERPRETED_ROWS, 256 // dtype.itemsize
+    return {"WHOLE_K": next_power_of_2(key_dim), "ROWS": rows, "BLOCK": block, "num_warps": 1}
 
 
 class Chunking(NamedTuple):

@@ -21,13 +21,14 @@ from shared_ops import (
     write_index_cache,
     write_mla_cache,
 )
-from shared_ops.jet import fused_swiglu
+from shared_ops.jet import fused_swiglu, project_token
 from shared_ops.sparse_mla import tuning
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.shared_ops.experts.problems import FORMATS, Experts
 from tests.shared_ops.index_inputs import test_prepare
 from tests.shared_ops.indexer.batches import make_batch
 from tests.shared_ops.jet.problems import JET_2B, Core
+from tests.shared_ops.jet.test_lone_token import assert_projected, projection
 from tests.shared_ops.jet.test_mlp import assert_exact_to_rounding, operands
 from tests.shared_ops.latent_inputs import problems as latent_inputs
 from tests.shared_ops.layer_calls import CALLS
@@ -108,10 +109,12 @@ def encoder(backend):
 
 
 def jet(backend):
-    sizes = JET_2B | {"heads": 2, "slots": [2, -1, 0], "ages_first": True}
-    for lengths in ([1, 1, 1], [1, 70, 330]):
-        layer = Core(lengths=lengths, **sizes, device=GPU)
+    sizes = JET_2B | {"heads": 2, "ages_first": True}
+    for lengths in ([1], [1, 1, 1], [1, 70, 330]):
+        layer = Core(lengths=lengths, slots=[2, -1, 0][: len(lengths)], **sizes, device=GPU)
         layer.check(layer.run(backend))
+    call = projection(1040, 7, GPU, gated=True)
+    assert_projected(project_token(**call, backend=backend), **call)
     if backend == "hopper":  # more tiles than blocks, and more steps than stages
         x, weight = operands(65, 133 * 128 + 8, 328, GPU)
         assert_exact_to_rounding(fused_swiglu(x, weight), x, weight)

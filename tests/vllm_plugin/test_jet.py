@@ -41,6 +41,11 @@ def check_a_long_answer(engine, prompt):
     return answer
 
 
+def _decode_lone_tokens_apart(llm, wanted):
+    """As on a GPU, where that is faster."""
+    llm.apply_model(lambda model: setattr(model, "has_plain_layers", wanted))
+
+
 def _pools(model):
     return [pool for layer in model.modules() if hasattr(layer, "mix") for pool in layer.kv_cache]
 
@@ -120,8 +125,11 @@ class TestWithDefaults:
             yield engine
 
     def test_alone(self, engine):
+        engine.call(_decode_lone_tokens_apart, True)
         for prompt in jet.PROMPTS:
             check(engine, [prompt])
+        assert "project_token" in dict(engine.usage())
+        engine.call(_decode_lone_tokens_apart, ON_GPU)
 
     def test_batched(self, engine):
         check(engine)

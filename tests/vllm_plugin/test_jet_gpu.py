@@ -32,7 +32,7 @@ def answers_on(backend, engine):
     assert 0 < engine.call(_count_eager_steps) <= len(jet.WIDE_PROMPTS), "decodes left the graphs"
     # A request that continues the longest: it resumes a cached state.
     answers += engine.generate([answers[-1].sequence], jet.NEW_TOKENS, prompt_logprobs=False)
-    assert engine.usage() == {("jet_core", backend)}
+    assert engine.usage() == {("jet_core", backend), ("project_token", backend)}
     assert at_start
     assert engine.kernels() == at_start
     return answers

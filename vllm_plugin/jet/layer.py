@@ -90,10 +90,12 @@ class JetLayer(JetMixer, MambaBase):
         return self._dtypes
 
     def forward(self, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
-        projected, _ = self.in_proj(hidden_states)
-        mixed = projected.new_empty(projected.shape[0], self.channels)
-        torch.ops.twinhull.jet_layer(projected, mixed, _encode_layer_name(self.prefix))
-        return self.o_proj(mixed)[0]
+        return self.o_proj(self.mixed(self.in_proj(hidden_states)[0]))[0]
+
+    def mixed(self, projected: torch.Tensor) -> torch.Tensor:
+        out = projected.new_empty(projected.shape[0], self.channels)
+        torch.ops.twinhull.jet_layer(projected, out, _encode_layer_name(self.prefix))
+        return out
 
     def mix_current_batch(self, projected: torch.Tensor, out: torch.Tensor) -> None:
         if metadata := (get_forward_context().attn_metadata or {}).get(self.prefix):

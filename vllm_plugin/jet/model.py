@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -21,6 +22,7 @@ from shared_ops.models.jet.checkpoint import STACKED, CheckpointLoader
 from shared_ops.models.jet.mixer import IN_PARTS
 from shared_ops.models.jet.stored import keep_stored_names
 from vllm_plugin.compat.jet import update_in_place
+from vllm_plugin.jet import lone_token
 from vllm_plugin.jet.layer import JetLayer, Shapes, state_dtypes, state_shapes
 
 _LLAMAS_FIELDS = (
@@ -73,6 +75,7 @@ class JetNemotronForCausalLM(
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self.make_empty_intermediate_tensors = self.model.make_empty_intermediate_tensors
         self.loader = CheckpointLoader(config, quantized=vllm_config.quant_config is not None)
+        self.has_plain_layers = lone_token.has_plain_layers(vllm_config)
         keep_stored_names(self, below="mixer.")
         if not self.loader.is_quantized:
             update_in_place(self)
@@ -99,6 +102,10 @@ class JetNemotronForCausalLM(
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: torch.Tensor | None = None,
     ) -> torch.Tensor | IntermediateTensors:
+        is_piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if self.has_plain_layers and len(positions) == 1 and not is_piecewise:
+            hidden = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+            return lone_token.decode(self.model, positions, hidden)
         return self.model(input_ids, positions, intermediate_tensors, inputs_embeds)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
@@ -110,6 +117,8 @@ class JetNemotronForCausalLM(
     def process_weights_after_loading(self) -> None:
         """vLLM calls this after every loader, those that bypass `load_weights` too."""
         self.loader.is_loaded = True
+        if self.has_plain_layers:
+            lone_token.warm_up(self.model)
 
     def validate_weight_reload(self) -> None:
         self.loader.check_update()

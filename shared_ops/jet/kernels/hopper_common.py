@@ -1,7 +1,10 @@
 """What the Gluon kernels share: layouts and addresses for one warpgroup's tiles of 64 tokens."""
 
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from shared_ops.jet.kernels.common import BATCH_TENSORS, COUNTS
 from shared_ops.runtime.offsets import are_malformed
@@ -9,6 +12,7 @@ from shared_ops.runtime.offsets import are_malformed
 TILE = gl.constexpr(64)
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_PREFETCH = gl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
 batch_kernel = gluon.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=BATCH_TENSORS)
 
@@ -50,3 +54,16 @@ def operand(x, dtype: gl.constexpr, total):
     """x as the left side of a product that adds to `total`."""
     layout: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
     return gl.convert_layout(x.to(dtype), layout, assert_trivial=True)
+
+
+@triton.jit
+def overlap(wanted, WAIT: tl.constexpr):
+    """For plain Triton: let the next kernel start, and with WAIT wait for the previous one to end.
+
+    `wanted` is a tuple of tiles of pointers, whose cache lines are fetched into L2 meanwhile.
+    """
+    gdc_launch_dependents()
+    for i in tl.static_range(len(wanted)):
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [wanted[i]], tl.int32, False, 1)
+    if WAIT:
+        gdc_wait()

@@ -10,10 +10,12 @@ from shared_ops.runtime.triton_helpers import round_to
 def normalize(
     x, gate, weight, out, eps, tokens,
     x_stride, x_head_stride, gate_stride, gate_head_stride, out_stride,
-    V: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_V: tl.constexpr,
+    V: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
     head, column = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK_V)
+    if OVERLAP is not None:  # see lone_token.py
+        OVERLAP((weight + tl.minimum(column, V - 1),), WAIT=True)
     real = (token < tokens) & (column < V)
     values = tl.load(x + token * x_stride + head * x_head_stride + column, mask=real, other=0.0)
     values = values.to(tl.float32)

@@ -5,7 +5,9 @@ from itertools import product
 import pytest
 import torch
 
+from shared_ops.jet import project_token
 from tests.shared_ops.jet.problems import JET_2B, JET_4B, KINDS, Core
+from tests.shared_ops.jet.test_lone_token import projection
 from tests.support.ahead_of_time import (
     TRITON_RELEASES,
     UNLIKE_WITHOUT_FP8,
@@ -31,6 +33,7 @@ SHAPES = {
 def run_layer(shape, backend="triton"):
     for lengths in (DECODE, MIXED):
         Core(lengths=lengths, ages_first=True, **SHAPES[shape], device="cpu").run(backend)
+    project_token(**projection(1536, 8, "cpu", gated=True), backend=backend)
 
 
 def run_batches(backend, first):
