@@ -1,6 +1,7 @@
 """Turning vLLM's description of a batch into the mixer's `SequenceBatch`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from vllm.config import VllmConfig
@@ -20,17 +21,44 @@ from shared_ops.runtime.dispatch import kernel_refusal
 _NULL_BLOCK, _PADDING_SLOT = 0, -1
 
 
+@dataclass
+class _Step:
+    """vLLM's own buffers, which it refills in place for each step."""
+
+    starts: torch.Tensor
+    lengths: torch.Tensor
+    decodes: int
+    block_size: int
+    block_tables: list[torch.Tensor]  # the 2B's layers fall in twelve groups, a table each
+
+    @cached_property
+    def batches(self) -> list[SequenceBatch]:
+        """One for each table. The first layer asks, so a whole CUDA graph holds these launches."""
+        has_state = self.lengths > self.starts.diff()
+        # The state is in the last token's block. Without prefix caching, one block spans all.
+        columns = (self.lengths - 1).clamp_(min=0) // self.block_size
+        tables = torch.stack([table[: len(columns)] for table in self.block_tables])
+        slots = tables.gather(2, columns.long()[:, None].expand(len(tables), -1, 1)).squeeze(2)
+        # Dummy requests name the null block, which attention layers also read: never write it.
+        torch.threshold_(slots, _NULL_BLOCK, _PADDING_SLOT)
+        return [SequenceBatch(self.starts, own, has_state, self.decodes) for own in slots]
+
+
 @dataclass(frozen=True)
 class JetMetadata:
-    batch: SequenceBatch
-    columns: torch.Tensor  # [requests, 1]: where each row of a block table names the state's block
+    step: _Step
+    group: int
+
+    @property
+    def batch(self) -> SequenceBatch:
+        return self.step.batches[self.group]
 
 
 class JetMetadataBuilder(AttentionMetadataBuilder[JetMetadata]):
     """vLLM's linear-attention builder returns new tensors, which a CUDA graph would not follow."""
 
     reorder_batch_threshold = 1
-    supports_update_block_table = True  # the 2B's layers fall in twelve groups, a table each
+    supports_update_block_table = True
 
     def __init__(
         self,
@@ -39,13 +67,7 @@ class JetMetadataBuilder(AttentionMetadataBuilder[JetMetadata]):
         vllm_config: VllmConfig,
         device: torch.device,
     ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        rows = max(
-            vllm_config.scheduler_config.max_num_seqs,
-            vllm_config.compilation_config.max_cudagraph_capture_size or 0,
-        )
-        self._slots = torch.zeros(rows, 1, dtype=torch.int32, device=device)
-        self._has_state = torch.zeros(rows, dtype=torch.bool, device=device)
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)  # abstract there
 
     @classmethod
     def get_cudagraph_support(
@@ -64,23 +86,15 @@ class JetMetadataBuilder(AttentionMetadataBuilder[JetMetadata]):
     ) -> JetMetadata:
         common, requests = common_attn_metadata, common_attn_metadata.num_reqs
         starts, lengths = common.query_start_loc[: requests + 1], common.seq_lens[:requests]
-        has_state = torch.gt(lengths, starts.diff(), out=self._has_state[:requests])
-        # The state is in the last token's block. Without prefix caching, one block spans all.
-        columns = (lengths - 1).clamp_(min=0).long()[:, None] // self.kv_cache_spec.block_size
         decodes, *_ = split_decodes_and_prefills(common)
-        slots = self._look_up(common.block_table_tensor, columns)
-        return JetMetadata(SequenceBatch(starts, slots, has_state, decodes), columns)
+        block_size, table = self.kv_cache_spec.block_size, common.block_table_tensor
+        return JetMetadata(_Step(starts, lengths, decodes, block_size, [table]), 0)
 
     def update_block_table(
         self, metadata: JetMetadata, blk_table: torch.Tensor, slot_mapping: torch.Tensor
     ) -> JetMetadata:
-        slots = self._look_up(blk_table, metadata.columns)
-        return replace(metadata, batch=metadata.batch._replace(state_slots=slots))
-
-    def _look_up(self, block_table: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        slots = torch.gather(block_table, 1, columns, out=self._slots[: len(columns)])
-        # Dummy requests name the null block, which attention layers also read: never write it.
-        return torch.threshold_(slots, _NULL_BLOCK, _PADDING_SLOT).squeeze(1)
+        metadata.step.block_tables.append(blk_table)
+        return JetMetadata(metadata.step, len(metadata.step.block_tables) - 1)
 
 
 class JetBackend(AttentionBackend):
