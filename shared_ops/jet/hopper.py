@@ -47,9 +47,9 @@ def _launch_convolve(call: ConvCall, history: Tensor, plan: Plan) -> None:
 
 
 @cache
-def _chunk_kernels(gpu: Gpu, dtype: torch.dtype, state: Pool) -> ChunkKernels:
+def _chunk_kernels(gpu: Gpu, dtype: torch.dtype, state: Pool, crowded: bool) -> ChunkKernels:
     if dtype != torch.bfloat16:  # they round the state to the inputs' dtype, so need its range
-        return portable.chunk_kernels(gpu, dtype, state)
+        return portable.chunk_kernels(gpu, dtype, state, crowded)
     heads, value_dim, key_dim = state.shape
     chunking, tiles = tuning.hopper_chunks(key_dim), tuning.HOPPER_SCAN
     options = chunking.constants | tuning.HOPPER_PREPARE

@@ -3,6 +3,7 @@
 The `hopper` backend runs the same steps with another `Kernels`.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class Kernels(NamedTuple):
     """Where the backends differ."""
 
     convolve: Callable[[ConvCall, Tensor, Plan], None]
-    for_chunks: Callable[[Gpu, torch.dtype, Pool], ChunkKernels]
+    for_chunks: Callable[[Gpu, torch.dtype, Pool, bool], ChunkKernels]
     for_decode: Callable[[Gpu, torch.dtype, Pool, Pool, int], DecodeKernels]
     overlap: Any = None  # see kernels/lone_token.py
 
@@ -122,12 +123,12 @@ def run_dynamic_conv(kernels: Kernels, call: ConvCall) -> None:
 
 
 @cache
-def chunk_kernels(gpu: Gpu, dtype: torch.dtype, state: Pool) -> ChunkKernels:
+def chunk_kernels(gpu: Gpu, dtype: torch.dtype, state: Pool, crowded: bool) -> ChunkKernels:
     heads, value_dim, key_dim = state.shape
-    chunking = tuning.chunks(gpu, dtype, key_dim)
-    tiles = tuning.scan(gpu, dtype, chunking, value_dim)
+    chunking = tuning.chunks(gpu, dtype, key_dim, crowded)
+    prepare, tiles = tuning.prepare(chunking), tuning.scan(gpu, chunking, crowded)
     return ChunkKernels(
-        Launcher(prepare_chunks, HEADS=heads, K=key_dim, **chunking.constants),
+        Launcher(prepare_chunks, HEADS=heads, K=key_dim, **chunking.constants, **prepare),
         Launcher(scan_chunks, **state.as_states(), **chunking.constants, **tiles),
         chunking,
         cdiv(value_dim, tiles["BLOCK_V"]),
@@ -146,7 +147,7 @@ def _delta_rule(
     """With A_log and dt_bias as `gating`, q, k, g and beta are a layer's raw projections."""
     q, k, v, g, beta = map(dense_rows, call[:5])
     state, out, gpu, pool = call.state, call.out, gpu_of(q.device), Pool.of(call.state)
-    slots, heads = state.shape[:2]
+    slots, heads, value_dim, key_dim = state.shape
     qk_strides, gate_strides = (*q.stride()[:2], *k.stride()[:2]), (g.stride(0), beta.stride(0))
     _step_kernel(gpu, pool)(
         plan.grid((plan.sequences + 1) * heads),
@@ -155,22 +156,25 @@ def _delta_rule(
     )  # fmt: skip
     if not (prefills := plan.sequences - plan.decodes):
         return
-    prepare, scan, chunking, value_blocks = kernels.for_chunks(gpu, q.dtype, pool)
-    if chunking.aligned_values and (v.data_ptr() | v.stride(0) | v.stride(1)) % 16:
-        v = v.clone(memory_format=torch.contiguous_format)
-    chunks = plan.tokens // chunking.tokens + prefills
-    scratch = q.new_empty(plan.tokens * heads * chunking.scratch_width, dtype=chunking.dtype)
-    decays = q.new_empty(chunks * heads * chunking.tokens, dtype=torch.float32)
-    prepare(
-        plan.grid(chunks * heads),
-        q, k, g, beta, *gating, scratch, decays, *plan.arguments, plan.decodes,
-        *qk_strides, *gate_strides,
-    )  # fmt: skip
-    scan(
-        plan.grid(prefills * heads * value_blocks),
-        v, scratch, decays, state, out, *plan.arguments, slots, plan.decodes,
-        *v.stride()[:2], out.stride(0), state.stride(0),
-    )  # fmt: skip
+    # A real batch takes one tuning. Compiling takes those of the smallest and the largest.
+    rows = [0, sys.maxsize] if plan.compile_only else [prefills * heads * value_dim]
+    for crowded in {tuning.is_crowded(gpu, q.dtype, key_dim, count) for count in rows}:
+        prepare, scan, chunking, value_blocks = kernels.for_chunks(gpu, q.dtype, pool, crowded)
+        if chunking.aligned_values and (v.data_ptr() | v.stride(0) | v.stride(1)) % 16:
+            v = v.clone(memory_format=torch.contiguous_format)
+        chunks = plan.tokens // chunking.tokens + prefills
+        scratch = q.new_empty(plan.tokens * heads * chunking.scratch_width, dtype=chunking.dtype)
+        decays = q.new_empty(chunks * heads * chunking.decays, dtype=torch.float32)
+        prepare(
+            plan.grid(chunks * heads),
+            q, k, g, beta, *gating, scratch, decays, *plan.arguments, plan.decodes,
+            *qk_strides, *gate_strides,
+        )  # fmt: skip
+        scan(
+            plan.grid(prefills * heads * value_blocks),
+            v, scratch, decays, state, out, *plan.arguments, slots, plan.decodes,
+            *v.stride()[:2], out.stride(0), state.stride(0),
+        )  # fmt: skip
 
 
 def run_gated_delta_rule(kernels: Kernels, call: DeltaRuleCall) -> None:

@@ -130,51 +130,72 @@ class Chunking(NamedTuple):
 
     tokens: int
     block_k: int
-    key_tiles: int  # a second one is half as wide
+    key_tiles: int
     dtype: torch.dtype  # of the scratch between them
+    scratch_width: int  # values kept for each token and head
+    decays: int = 1  # kept for each chunk and head
     aligned_values: bool = False  # whether the scan copies v 16 bytes at a time
 
     @property
     def constants(self) -> Tuning:
         return {"BLOCK_K": self.block_k, "KEY_TILES": self.key_tiles, "CHUNK": self.tokens}
 
-    @property
-    def scratch_width(self) -> int:
-        """Values kept for each token and head."""
-        return (self.key_tiles + 1) * self.block_k + 2 * self.tokens
-
-
-def _key_tiles(key_dim: int) -> tuple[int, int]:
-    whole = max(_MIN_TILE, next_power_of_2(key_dim))
-    return (whole // 2, 2) if whole >= 4 * _MIN_TILE and key_dim <= whole * 3 // 4 else (whole, 1)
-
 
 def hopper_chunks(key_dim: int) -> Chunking:
-    return Chunking(64, *_key_tiles(key_dim), torch.bfloat16, aligned_values=True)
+    """A second key tile is half as wide."""
+    block_k, tiles = (64, 2) if 64 < key_dim <= 96 else (next_power_of_2(key_dim), 1)
+    width = (tiles + 1) * block_k + 2 * 64
+    return Chunking(64, block_k, tiles, torch.bfloat16, width, decays=64, aligned_values=True)
 
 
-def chunks(gpu: Gpu, dtype: torch.dtype, key_dim: int) -> Chunking:
-    """float16 lacks the state's range, so its scratch is float32."""
-    scratch, longest = (dtype, 64) if dtype == torch.bfloat16 else (torch.float32, 32)
-    whole, tiles = max(_MIN_TILE, next_power_of_2(key_dim)), _key_tiles(key_dim)
-    if gpu.arch == 90 and dtype == torch.bfloat16:
-        # ptxas miscompiles wgmma when Triton reuses one address for tiles of two swizzle widths.
-        whole = max(whole, 64)
-        tiles = whole, 1
-    return Chunking(_tile(16384 // (whole * scratch.itemsize), longest), *tiles, scratch)
+def _scan_buffers(gpu: Gpu, chunking: Chunking) -> int:
+    """How many chunks fit in shared memory, beside the state that the warps exchange there."""
+    exchanged = max(_MIN_TILE, chunking.tokens // 2) * chunking.block_k * chunking.key_tiles
+    room = gpu.shared_memory // chunking.dtype.itemsize - exchanged
+    return room // (chunking.tokens * chunking.scratch_width)
 
 
-def scan(gpu: Gpu, dtype: torch.dtype, chunking: Chunking, value_dim: int) -> Tuning:
-    size = chunking.dtype.itemsize
-    most_rows = 32 if dtype == torch.float16 else 64  # under 64, sm90 uses no wgmma: see `chunks`
-    fitting_rows = 16384 // (chunking.block_k * chunking.key_tiles * size)
-    block_v = _tile(value_dim, _tile(fitting_rows, most_rows))
-    stage = chunking.tokens * (chunking.scratch_width + block_v) * size
-    return {
-        "BLOCK_V": block_v,
-        "num_warps": 4,
-        "num_stages": _stages(gpu, stage, 4, reserved=stage // 2),
-    }
+def is_crowded(gpu: Gpu, dtype: torch.dtype, key_dim: int, state_rows: int) -> bool:
+    """Whether the scan's narrow programs would take several waves, and wide ones fit the registers.
+
+    Narrow ones finish one prompt sooner, but each reads all of its head's scratch.
+    """
+    return state_rows > 32 * gpu.multiprocessors and key_dim <= 128 and dtype != torch.float32
+
+
+def chunks(gpu: Gpu, dtype: torch.dtype, key_dim: int, crowded: bool) -> Chunking:
+    """Chunks of 64 halve the serial steps, and those of 32 take less arithmetic and shared memory.
+
+    With 64, sm90 would use wgmma, which ptxas miscompiles when Triton reuses one address for tiles
+    of two swizzle widths. float16 lacks the state's range, so its scratch is float32.
+    """
+    scratch = dtype if dtype == torch.bfloat16 else torch.float32
+    block_k = max(_tile(key_dim, 32), next_power_of_2(key_dim) // 4)
+    tiles = cdiv(key_dim, block_k)
+    longest = 64 if dtype == torch.bfloat16 and gpu.arch != 90 and not crowded else 32
+    tokens = _tile(16384 // next_power_of_2(key_dim * scratch.itemsize), longest)
+    while True:
+        chunking = Chunking(tokens, block_k, tiles, scratch, 3 * tiles * block_k + tokens)
+        if _scan_buffers(gpu, chunking) >= tokens // 32:
+            return chunking
+        tokens //= 2
+
+
+def prepare(chunking: Chunking) -> Tuning:
+    is_small = chunking.tokens * chunking.scratch_width <= 16384
+    return {"num_warps": 2 if is_small and chunking.dtype == torch.bfloat16 else 4}
+
+
+def scan(gpu: Gpu, chunking: Chunking, crowded: bool) -> Tuning:
+    """As sm80 code, the prefill of 1 × 16384 tokens takes 535 µs."""
+    if not gpu.arch:
+        rows, warps, buffers = _INTERPRETED_ROWS, 4, 1
+    elif crowded:  # each warp keeps 16 rows to itself; on sm90, 64 would use wgmma: see `chunks`
+        rows, warps, buffers = (32, 2, 2) if gpu.arch == 90 else (64, 4, 2)
+    else:  # with fewer rows than tokens, Triton divides the tokens among the warps
+        rows, warps, buffers = max(_MIN_TILE, chunking.tokens // 2), 4, 3
+    stages = 1 + min(buffers, _scan_buffers(gpu, chunking))
+    return {"BLOCK_V": rows, "num_warps": warps, "num_stages": stages}
 
 
 def least_swiglu_tokens(gpu: Gpu, inner: int) -> int:

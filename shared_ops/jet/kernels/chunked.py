@@ -5,13 +5,13 @@ T = (I + strictly_lower(β K Kᵀ))⁻¹ β. With S the state at the chunk's sta
 
     R = V − γ K Sᵀ                              what the state does not predict
     O = γ Q Sᵀ + reads R,                       reads = D ∘ (lower(Q Kᵀ) T)
-    S = γ[last] S + (writes R)ᵀ K,              writes = T diag(D[last])
+    S = γ[last] S + Rᵀ (writesᵀ K),             writes = T diag(D[last])
 
 `prepare_chunks` does all that is free of S, with a program for each chunk and head. `scan_chunks`
 is then the only serial step: a program keeps some rows of S in registers and walks a sequence's
-chunks. Per token and head, the scratch row between them holds γ q, k, reads and writes. Keys are
-split into a tile of BLOCK_K columns and, with two KEY_TILES, one of half that, so that K = 96 is
-not padded to 128.
+chunks, with two products between one S and the next. Per token and head, the scratch row between
+them holds γ q, −γ k, writesᵀ K and reads. Keys are split into KEY_TILES tiles of BLOCK_K columns,
+so that K = 96 is not padded to 128.
 
 T is made of cosines alone, so it can be solved in float16. Whatever scales with S, V or a decay
 keeps float32's range: it is multiplied as bfloat16, or as TF32 where the inputs are float16.
@@ -93,37 +93,45 @@ def _product(a, b, total, INPUTS: tl.constexpr):
 
 
 @triton.jit
-def _key_columns(TILE: tl.constexpr, BLOCK_K: tl.constexpr):
-    return TILE * BLOCK_K + tl.arange(0, BLOCK_K >> TILE)
-
-
-@triton.jit
 def _unit_rows(
     rows, present, K: tl.constexpr, BLOCK_K: tl.constexpr, KEY_TILES: tl.constexpr,
     ACTIVATE: tl.constexpr,
 ):  # fmt: skip
-    tiles, squares = (), tl.zeros(present.shape, tl.float32)
+    tiles, squares = (), tl.zeros((present.shape[0], BLOCK_K), tl.float32)
     for i in tl.static_range(KEY_TILES):
-        column = _key_columns(i, BLOCK_K)
+        column = i * BLOCK_K + tl.arange(0, BLOCK_K)
         tile = tl.load(rows[:, None] + column, mask=present[:, None] & (column < K), other=0.0)
         tile = silu(tile.to(tl.float32)) if ACTIVATE else tile.to(tl.float32)
         tiles += (tile,)
-        squares += tl.sum(tile * tile, 1)
-    scale = inverse_length(squares)[:, None]
-    return [_operand(tile * scale, rows.dtype.element_ty) for tile in tiles]
+        squares += tile * tile
+    scale = inverse_length(tl.sum(squares, 1))[:, None]
+    return [tile * scale for tile in tiles]
 
 
 @triton.jit
-def _invert(lower, CHUNK: tl.constexpr):
-    """(I + lower)⁻¹ by block substitution, doubling the inverted diagonal blocks at each step."""
-    t = tl.arange(0, CHUNK)
-    apart = t[:, None] ^ t  # below `size` within a diagonal block of that size
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower.to(tl.float32), 0.0))
-    inverse = inverse.to(lower.dtype)
-    for level in tl.static_range(1, 6):
-        if 1 << level < CHUNK:
-            coupling = tl.where(apart >> level == 1, -dot(inverse, lower), 0.0)
+def _double_blocks(inverse, lower, apart, LEVEL: tl.constexpr):
+    """From the inverse's diagonal blocks of 2^LEVEL rows to all of it, by block substitution."""
+    for level in tl.static_range(LEVEL, 6):
+        if 1 << level < lower.shape[-1]:
+            coupling = tl.where(apart >> level == 1, dot(inverse, lower), 0.0)
             inverse += dot(coupling.to(lower.dtype), inverse).to(lower.dtype)
+    return inverse
+
+
+@triton.jit
+def _invert(lower, DTYPE: tl.constexpr):
+    """(I − lower)⁻¹, for a strictly lower triangular matrix or a batch of them."""
+    size: tl.constexpr = lower.shape[-1]
+    t = tl.arange(0, size)
+    apart = t[:, None] ^ t  # below n within a diagonal block of n rows
+    if size > 32:  # first the diagonal blocks of 16 as a batch, which skips the zeros around them
+        tiled: tl.constexpr = (size // 16, 16, size // 16, 16)
+        blocks = _invert(tl.sum(tl.reshape(tl.where(apart < 16, lower, 0.0), tiled), 2), DTYPE)
+        repeated = tl.reshape(tl.broadcast_to(blocks[:, :, None, :], tiled), (size, size))
+        inverse = _double_blocks(tl.where(apart < 16, repeated, 0.0), lower.to(DTYPE), apart, 4)
+    else:
+        pairs = tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0))
+        inverse = _double_blocks(pairs.to(DTYPE), lower.to(DTYPE), apart, 1)
     return inverse
 
 
@@ -144,7 +152,8 @@ def prepare_chunks(
     dtype: tl.constexpr = q.dtype.element_ty
     solving: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     raw: tl.constexpr = a_log is not None
-    keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
+    keys_width: tl.constexpr = KEY_TILES * BLOCK_K
+    width: tl.constexpr = 3 * keys_width + CHUNK
     t = tl.arange(0, CHUNK)
     token, present = first + t, t < count
 
@@ -159,29 +168,31 @@ def prepare_chunks(
     if raw:
         log_decay, strength = gates(log_decay, strength, a_log + head, dt_bias + head)
     exponent = decay_exponent(log_decay, present)
-    running = tl.cumsum(exponent, 0)
-    gamma = tl.exp2(running)
-    tl.store(decays + tl.program_id(0).to(tl.int64) * CHUNK + t, gamma)
+    running, total = tl.cumsum(exponent, 0), tl.sum(exponent)
+    tl.store(decays + tl.program_id(0), tl.exp2(total))
 
-    rows = scratch + (token[:, None] * HEADS + head) * (2 * keys_width + 2 * CHUNK)
+    rows = scratch + (first * HEADS + head) * width + t[:, None] * (HEADS * width)
+    gamma, kept = tl.exp2(running)[:, None], present[:, None]
+    for i in tl.static_range(KEY_TILES):
+        tile = rows + i * BLOCK_K + tl.arange(0, BLOCK_K)
+        tl.store(tile, _operand(queries[i] * gamma, dtype), mask=kept)
+        tl.store(tile + keys_width, _operand(keys[i] * -gamma, dtype), mask=kept)
+    keys, queries = [_operand(x, dtype) for x in keys], [_operand(x, dtype) for x in queries]
     key_products = tl.zeros((CHUNK, CHUNK), tl.float32)
     query_products = tl.zeros((CHUNK, CHUNK), tl.float32)
     for i in tl.static_range(KEY_TILES):
-        column = _key_columns(i, BLOCK_K)
-        decayed = _operand(queries[i].to(tl.float32) * gamma[:, None], dtype)
-        tl.store(rows + column, decayed, mask=present[:, None])
-        tl.store(rows + keys_width + column, keys[i], mask=present[:, None])
         key_products = _product(keys[i], tl.trans(keys[i]), key_products, dtype)
         query_products = _product(queries[i], tl.trans(keys[i]), query_products, dtype)
 
     scores = tl.where(t[:, None] >= t, query_products, 0.0).to(solving)
-    lower = tl.where(t[:, None] > t, strength[:, None] * key_products, 0.0)
-    inverse = _invert(lower.to(solving), CHUNK)
+    inverse = _invert(tl.where(t[:, None] > t, -strength[:, None] * key_products, 0.0), solving)
     between = tl.where(t[:, None] >= t, tl.exp2(running[:, None] - running), 0.0)
     reads = between * dot(scores, inverse) * strength
-    writes = inverse.to(tl.float32) * (tl.exp2(tl.sum(exponent) - running) * strength)
-    tl.store(rows + 2 * keys_width + t, _operand(reads, dtype), mask=present[:, None])
-    tl.store(rows + 2 * keys_width + CHUNK + t, _operand(writes, dtype), mask=present[:, None])
+    tl.store(rows + 3 * keys_width + t, _operand(reads, dtype), mask=kept)
+    writes = _operand(inverse.to(tl.float32) * (tl.exp2(total - running) * strength), dtype)
+    for i in tl.static_range(KEY_TILES):
+        tile = rows + 2 * keys_width + i * BLOCK_K + tl.arange(0, BLOCK_K)
+        tl.store(tile, _operand(_product(tl.trans(writes), keys[i], None, dtype), dtype), mask=kept)
 
 
 @batch_kernel
@@ -192,7 +203,7 @@ def scan_chunks(
     HEADS: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, KEY_TILES: tl.constexpr,
     CHUNK: tl.constexpr, V: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """Tiles are [values, tokens], so the state and R feed the tensor cores from registers."""
+    """Tiles are [values, tokens], so the state and R are each product's left side."""
     sequence, head, first_row = scan_place(num_decodes, HEADS, V, BLOCK_V)
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, sequence, sequences, tokens
@@ -201,58 +212,48 @@ def scan_chunks(
     if malformed | (slot < 0) | (slot >= slots) | (end - start < 2):
         return
     dtype: tl.constexpr = v.dtype.element_ty
-    keys_width: tl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
-    width: tl.constexpr = 2 * keys_width + 2 * CHUNK
-    t = tl.arange(0, CHUNK)
+    keys_width: tl.constexpr = KEY_TILES * BLOCK_K
+    width: tl.constexpr = 3 * keys_width + CHUNK
+    t, column, length = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K), end - start
     value = (first_row + tl.arange(0, BLOCK_V))[:, None]
-    state += slot * slot_stride + head * HEAD_STRIDE + value * ROW_STRIDE
+    state += slot * slot_stride + head * HEAD_STRIDE + value * ROW_STRIDE + column
     tiles = ()
-    for i in tl.static_range(KEY_TILES):
-        column = _key_columns(i, BLOCK_K)
-        wanted = resumes & (value < V) & (column < K)
-        tiles += (tl.load(state + column, mask=wanted, other=0.0).to(tl.float32),)
+    for first in tl.static_range(0, K, BLOCK_K):
+        wanted = resumes & (value < V) & (first + column < K)
+        tiles += (tl.load(state + first, mask=wanted, other=0.0).to(tl.float32),)
 
-    decays += (first_chunk(start, sequence, num_decodes, CHUNK).to(tl.int64) * HEADS + head) * CHUNK
+    decays += first_chunk(start, sequence, num_decodes, CHUNK).to(tl.int64) * HEADS + head
     scratch += (start.to(tl.int64) * HEADS + head) * width
-    v += start.to(tl.int64) * v_stride + head * v_head_stride
-    out += start.to(tl.int64) * out_stride + head * V
-    next_decay = tl.load(decays + CHUNK - 1)
-    for done in range(0, end - start, CHUNK):
-        present = t < end - start - done
-        rows = scratch + t[:, None] * (HEADS * width)
-        real = (value < V) & present
-        values = tl.load(v + t.to(tl.int64) * v_stride + value, mask=real, other=0.0)
-        gamma = tl.load(decays + t)
-        decay = next_decay
-        decays += HEADS * CHUNK
-        next_decay = tl.load(decays + CHUNK - 1, mask=done + CHUNK < end - start, other=0.0)
+    v += (start.to(tl.int64) + t) * v_stride + head * v_head_stride + value
+    out += (start.to(tl.int64) + t) * out_stride + head * V + value
+    # Triton fetches only the products' operands ahead, so the loop does that for these two.
+    next_decay, next_values = tl.load(decays), tl.load(v, (value < V) & (t < length), 0.0)
+    for done in range(0, length, CHUNK):
+        left, token = length - done, tl.cast(done, tl.int64)
+        decay, residual = next_decay, next_values.to(tl.float32)
+        decays += HEADS
+        next_decay = tl.load(decays, mask=left > CHUNK, other=0.0)
+        next_values = tl.load(v + (token + CHUNK) * v_stride, (value < V) & (t < left - CHUNK), 0.0)
 
-        keys, rounded = (), [_operand(tile, dtype) for tile in tiles]
-        recalled = tl.zeros((BLOCK_V, CHUNK), tl.float32)
+        rows, present = scratch + t[:, None] * (HEADS * width), t[:, None] < left
+        rounded = [_operand(tile, dtype) for tile in tiles]
         for i in tl.static_range(KEY_TILES):
-            column = keys_width + _key_columns(i, BLOCK_K)
-            keys += (tl.load(rows + column, mask=present[:, None], other=0.0),)
-            recalled = _product(rounded[i], tl.trans(keys[i]), recalled, dtype)
+            keys = tl.load(rows + keys_width + i * BLOCK_K + column, mask=present, other=0.0)
+            residual = _product(rounded[i], tl.trans(keys), residual, dtype)
         result = tl.zeros((BLOCK_V, CHUNK), tl.float32)
         for i in tl.static_range(KEY_TILES):
-            queries = tl.load(rows + _key_columns(i, BLOCK_K), mask=present[:, None], other=0.0)
+            queries = tl.load(rows + i * BLOCK_K + column, mask=present, other=0.0)
             result = _product(rounded[i], tl.trans(queries), result, dtype)
-        residual = _operand(values.to(tl.float32) - gamma * recalled, dtype)
-        reads = tl.load(rows + 2 * keys_width + t, mask=present[:, None], other=0.0)
-        writes = tl.load(rows + 2 * keys_width + CHUNK + t, mask=present[:, None], other=0.0)
-        result = _product(residual, tl.trans(reads), result, dtype)
-        written = _operand(_product(residual, tl.trans(writes), None, dtype), dtype)
-        updated = ()
+        residual, updated = _operand(residual, dtype), ()
         for i in tl.static_range(KEY_TILES):
-            updated += (_product(written, keys[i], tiles[i] * decay, dtype),)
+            writes = tl.load(rows + 2 * keys_width + i * BLOCK_K + column, mask=present, other=0.0)
+            updated += (_product(residual, writes, tiles[i] * decay, dtype),)
         tiles = updated
-        result = round_to(result * K**-0.5, dtype)
-        tl.store(out + t.to(tl.int64) * out_stride + value, result, mask=real)
+        reads = tl.load(rows + 3 * keys_width + t, mask=present, other=0.0)
+        result = round_to(_product(residual, tl.trans(reads), result, dtype) * K**-0.5, dtype)
+        tl.store(out + token * out_stride, result, mask=(value < V) & (t < left))
         scratch += CHUNK * HEADS * width
-        v += CHUNK * tl.cast(v_stride, tl.int64)
-        out += CHUNK * tl.cast(out_stride, tl.int64)
 
     for i in tl.static_range(KEY_TILES):
-        column = _key_columns(i, BLOCK_K)
         tile = round_to(tiles[i], state.dtype.element_ty)
-        tl.store(state + column, tile, mask=(value < V) & (column < K))
+        tl.store(state + i * BLOCK_K, tile, mask=(value < V) & (i * BLOCK_K + column < K))

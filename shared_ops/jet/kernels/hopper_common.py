@@ -28,7 +28,7 @@ def is_malformed(cu_seqlens, sequences, tokens):
 def key_columns(TILE_INDEX: gl.constexpr, BLOCK_K: gl.constexpr):
     """Where a tile's queries and keys start in a scratch row. Reads and writes come first.
 
-    Unlike the portable order, this one keeps every tile within whole cache lines.
+    A second tile is half as wide. This order keeps every tile within whole cache lines.
     """
     queries: gl.constexpr = 2 * (TILE + TILE_INDEX * BLOCK_K)
     return queries, queries + (BLOCK_K >> TILE_INDEX)

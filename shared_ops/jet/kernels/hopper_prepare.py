@@ -1,7 +1,8 @@
 """`prepare_chunks` on sm90, for chunks of 64 tokens in bfloat16. chunked.py has the formulas.
 
 A program is one warpgroup, for one head of one chunk. Explicit layouts spare the portable kernel's
-conversions, and let every load start at once.
+conversions, and let every load start at once. The scratch holds reads, writes, γ q and k, and
+`decays` every token's γ, so the scan applies γ and writes itself.
 """
 
 from triton.experimental import gluon
@@ -83,7 +84,7 @@ def _against_keys(tiles, SIDE: gl.constexpr):
 
 @gluon.jit
 def _invert(lower, apart, squares):
-    """As the portable `_invert`. Also leaves the inverse in `squares.index(1)`."""
+    """(I + lower)⁻¹, as the portable `_double_blocks`. Also leaves it in `squares.index(1)`."""
     zeros = gl.zeros([TILE, TILE], gl.float32, SQUARE)
     squares.index(0).store((-lower).to(gl.float16))
     inverse = gl.where(apart == 0, 1.0, gl.where(apart == 1, -lower, 0.0)).to(gl.float16)

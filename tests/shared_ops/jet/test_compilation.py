@@ -20,7 +20,7 @@ from tests.support.compilation import nothing_compiles
 
 pytestmark = pytest.mark.slow
 DECODE, MIXED = [1, 1], [1, 5]
-LATER = [[], [1], [3], [16], [17], [1] * 16, [1] * 17, [1, 200, 7]]
+LATER = [[], [1], [3], [16], [17], [1] * 16, [1] * 17, [1, 200, 7], [2] * 40]
 SHAPES = {
     "2B": JET_2B,
     "4B, 16-bit state": JET_4B | {"state_dtype": torch.bfloat16},

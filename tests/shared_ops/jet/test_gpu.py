@@ -23,6 +23,12 @@ def test_a_real_layer_without_host_syncs(sizes, lengths, device):
     problem.check(out)
 
 
+@pytest.mark.parametrize("lengths", [[130], [70, 33, 2, 64]], ids=["narrow", "wide"])
+def test_both_tunings_of_the_portable_scan(lengths, device):
+    problem = DeltaRule(lengths=lengths, **JET_2B, device=device)
+    problem.check(problem.run("triton"))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 70, 9]], ids=["decode", "mixed"])
 def test_a_cuda_graph_follows_its_inputs(kind, lengths, device):
