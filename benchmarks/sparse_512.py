@@ -1,6 +1,7 @@
 """Sparse MLA over rows of 512 values: DeepSeek V4-Flash's two caches, and GLM-5.3-Flash's one."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,6 +18,8 @@ from benchmarks.sparse_common import (
 from benchmarks.sparse_prefill import TOKENS
 from shared_ops import read_mla_cache, sparse_mla_attention
 from shared_ops.formats import FP8_DS_MLA_POW2, FP8_DSV4, PLAIN
+from shared_ops.models.v4.caches import Pages
+from shared_ops.models.v4.chunks import Seen, attend_to_both
 from shared_ops.runtime.arithmetic import round_up
 
 CONTEXT, WINDOW, TOPK, WIDTH = 32768, 128, 512, 512
@@ -54,7 +57,7 @@ def _v4_call(ratio: int, heads: int, requests: int, tokens: int, kv_format: str)
     }
 
 
-def _v4_case(name: str, call: dict[str, Any], rival: Call) -> Case:
+def _v4_case(name: str, call: dict[str, Any], rival: Call, ours: Call | None = None) -> Case:
     q, columns = call["q"], WINDOW + call["extra_indices"].shape[1]
     some = slice(None, None, max(1, len(q) // 32))
     sample = {key: call[key][some] for key in ("q", "indices", "extra_indices")}
@@ -67,7 +70,7 @@ def _v4_case(name: str, call: dict[str, Any], rival: Call) -> Case:
 
     return Case(
         name=f"{name}, {q.shape[1]} heads",
-        ours=lambda: sparse_mla_attention(**call),
+        ours=ours or (lambda: sparse_mla_attention(**call)),
         rivals={"FlashMLA": rival},
         check=check,
         flops=4 * q.numel() * columns,
@@ -83,7 +86,7 @@ def _v4_decode(ratio: int, batch: int, heads: int) -> Case:
 
 
 def _v4_prefill(ratio: int, heads: int, kv_format: str) -> Case:
-    """FlashMLA's prefill takes one bf16 cache. Making that is not timed."""
+    """FlashMLA's prefill takes one bf16 cache. Making that is not timed, but our decoding is."""
     call = _v4_call(ratio, heads, 1, TOKENS, kv_format)
     counts = [call[key].shape[0] * call[key].shape[1] for key in ("kv", "extra_kv")]
     rows = call["q"].new_empty((sum(counts), 1, WIDTH))
@@ -92,7 +95,24 @@ def _v4_prefill(ratio: int, heads: int, kv_format: str) -> Case:
         read_mla_cache(call[key], slots, part, kv_format=kv_format)
     indices = torch.cat([call["indices"], call["extra_indices"] + counts[0]], 1)[:, None]
     rival = bf16_rivals(call["q"], rows, indices)["FlashMLA"]
-    return _v4_case(f"V4 prefill, {kv_format}, ratio {ratio}", call, rival)
+    ours = None if kv_format == PLAIN.name else _as_one_chunk(call)
+    return _v4_case(f"V4 prefill, {kv_format}, ratio {ratio}", call, rival, ours)
+
+
+def _as_one_chunk(call: dict[str, Any]) -> Call:
+    """As the model runs a long prefill chunk: on rows decoded once."""
+    q, numbers = call["q"], partial(torch.arange, dtype=torch.int32, device="cuda")
+
+    def seen(kv: torch.Tensor, rows: torch.Tensor) -> Seen:
+        return Seen(
+            Pages(kv, numbers(len(kv))[None]), rows, rows.new_full((len(q),), rows.shape[1])
+        )
+
+    window = seen(call["kv"], call["indices"].flip(1))
+    entries = seen(call["extra_kv"], call["extra_indices"])
+    operands = q, window, window.rows, entries, window.rows.new_zeros(len(q)), [slice(0, len(q))]
+    most_entries = call["extra_kv"].shape[:2].numel()
+    return lambda: attend_to_both(*operands, most_entries, kv_format=call["kv_format"])
 
 
 def _glm(name: str, heads: int, requests: int, tokens: int, kv_format: str) -> Case:

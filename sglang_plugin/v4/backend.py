@@ -1,11 +1,13 @@
 """The attention backend: SGLang's batch and its V4 pool, as the shared layers' `Caches`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from sglang_plugin.sparse_mla.base import MappingBackend, token_requests
 from shared_ops import PoolState
+from shared_ops.models.sparse.chunks import long_requests
 from shared_ops.models.v4.caches import Caches, Pages, Pooled
 from shared_ops.runtime.dispatch import kernel_refusal
 
@@ -18,6 +20,7 @@ class Step(NamedTuple):
     pages: torch.Tensor  # of entries and index keys, one for each 256 positions
     window_pages: torch.Tensor  # of rows, which SGLang frees as they leave the window
     request_slots: torch.Tensor  # one column
+    long_chunks: Sequence[slice] = ()
 
 
 class V4Backend(MappingBackend):
@@ -38,6 +41,13 @@ class V4Backend(MappingBackend):
         self._set_step(torch.zeros_like(padding), padding, self.context_length)
         for layer in model.layers.values():
             layer.attn.warm_up(self.caches(layer.attn.layer_id))
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        is_prefill = forward_batch.forward_mode.is_extend_without_speculative()
+        if is_prefill and (counts := forward_batch.extend_seq_lens_cpu):
+            chunks = [*long_requests(counts).values()]
+            self.forward_metadata = self.forward_metadata._replace(long_chunks=chunks)
 
     def _map_tokens(self, batch: Any, longest: int) -> None:
         # SGLang gives slot 0 to padding, whose request slot may be a running request's.
@@ -63,7 +73,8 @@ class V4Backend(MappingBackend):
             pages = Pages(keys.unflatten(1, (entry_pool.page_size, -1)), step.pages)
             index_keys = Pooled(pages, self._state(pool.get_indexer_compress_states(layer_id)))
         window_pages = Pages(window, step.window_pages)
-        return Caches(step.request_ids, step.max_length, window_pages, entries, index_keys)
+        stores = window_pages, entries, index_keys
+        return Caches(step.request_ids, step.max_length, *stores, step.long_chunks)
 
     @staticmethod
     def _rows(buffer: torch.Tensor, pool: Any) -> torch.Tensor:

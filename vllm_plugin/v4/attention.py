@@ -151,7 +151,7 @@ class PagedAttention(Attention):
         step = table_of("window")
         assert step.request_ids is not None
         stores = pages("window"), pooled("entries"), pooled("index_keys")
-        return Caches(step.request_ids[:tokens], step.max_length, *stores)
+        return Caches(step.request_ids[:tokens], step.max_length, *stores, step.long_chunks)
 
     @torch.inference_mode()
     def warm_up_once_bound(self) -> None:

@@ -4,6 +4,7 @@ The shared layer derives every slot from these and the positions, so any batch c
 CUDA graph.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from shared_ops.models.sparse.chunks import long_requests
 from vllm_plugin import names
 from vllm_plugin.v4.options import BLOCK_TOKENS
 
@@ -25,6 +27,7 @@ class Table:
     block_table: torch.Tensor
     max_length: int
     request_ids: torch.Tensor | None = None  # for any number of tokens; -1 past the batch
+    long_chunks: Sequence[slice] = ()
 
 
 class TableBuilder(AttentionMetadataBuilder[Table]):
@@ -67,7 +70,10 @@ class WindowBuilder(TableBuilder):
         # A dummy batch has no slots, and its block table may be a live request's.
         ids.masked_fill_(batch.slot_mapping[:count] < 0, -1)
         self._request_ids[count:] = -1
-        return Table(batch.block_table_tensor, batch.max_seq_len, self._request_ids)
+        chunks = long_requests(batch.query_start_loc_cpu[: batch.num_reqs + 1].diff().tolist())
+        return Table(
+            batch.block_table_tensor, batch.max_seq_len, self._request_ids, [*chunks.values()]
+        )
 
 
 class TableBackend(AttentionBackend):

@@ -27,6 +27,12 @@ class Chunk(NamedTuple):
     slots: torch.Tensor
 
 
+def long_requests(token_counts: Iterable[int]) -> dict[int, slice]:
+    """By request, the tokens of a batch's long chunks, from the host's count of each request's."""
+    bounds = enumerate(pairwise(accumulate(token_counts, initial=0)))
+    return {request: slice(*ends) for request, ends in bounds if ends[1] - ends[0] >= MIN_TOKENS}
+
+
 def long_chunks(
     token_counts: Iterable[int], block_table: torch.Tensor, page_size: int, max_keys: int
 ) -> list[Chunk]:
@@ -35,25 +41,23 @@ def long_chunks(
     `block_table` is [requests, pages] of the latent cache, and no request has over `max_keys`.
     """
     chunks = []
-    for request, (start, end) in enumerate(pairwise(accumulate(token_counts, initial=0))):
-        if end - start >= MIN_TOKENS:
-            pages = block_table[request, : cdiv(max_keys, page_size), None]
-            slots = pages * page_size + torch.arange(page_size, device=pages.device)
-            chunks.append(Chunk(slice(start, end), slots.flatten()[:max_keys]))
+    for request, tokens in long_requests(token_counts).items():
+        pages = block_table[request, : cdiv(max_keys, page_size), None]
+        slots = pages * page_size + torch.arange(page_size, device=pages.device)
+        chunks.append(Chunk(tokens, slots.flatten()[:max_keys]))
     return chunks
 
 
+def repays_decoding(tokens: slice, rows: int, q: torch.Tensor, topk: int) -> bool:
+    """Never while a CUDA graph is captured, since its replays hold other requests."""
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    fits = rows * q.shape[2] * q.itemsize <= MOST_SCRATCH_BYTES
+    return fits and (tokens.stop - tokens.start) * min(topk, rows) >= _MIN_USES_OF_A_ROW * rows
+
+
 def worth_decoding(chunks: Sequence[Chunk], q: torch.Tensor, topk: int) -> list[Chunk]:
-    """None while a CUDA graph is captured, since its replays hold other requests."""
-    if not chunks or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return []
-
-    def gains(chunk: Chunk) -> bool:
-        tokens, rows = chunk.tokens.stop - chunk.tokens.start, len(chunk.slots)
-        fits = rows * q.shape[2] * q.itemsize <= MOST_SCRATCH_BYTES
-        return fits and tokens * min(topk, rows) >= _MIN_USES_OF_A_ROW * rows
-
-    return list(filter(gains, chunks))
+    return [chunk for chunk in chunks if repays_decoding(chunk.tokens, len(chunk.slots), q, topk)]
 
 
 def attend_in_parts(

@@ -14,8 +14,10 @@ from shared_ops import (
     write_index_cache,
     write_mla_cache,
 )
+from shared_ops.models.sparse.chunks import repays_decoding
 from shared_ops.models.sparse.layer import TokenMap, select_keys
 from shared_ops.models.v4.caches import Caches, Pooled, Reach
+from shared_ops.models.v4.chunks import Seen, attend_to_both
 from shared_ops.models.v4.config import INDEXED_RATIO, pool_width
 from shared_ops.models.v4.parameters import Linears, norm, parameter, split_over_ranks, stacked
 from shared_ops.runtime.arithmetic import round_up
@@ -156,22 +158,28 @@ class Attention(nn.Module):
         self, given: Projections, reach: Reach, caches: Caches, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Writes every cache, and gives [tokens, heads, 512]. Padding writes nothing."""
-        window = caches.window.cache
-        slots = caches.window.slots(reach.window, caches.request_ids)
-        write_mla_cache(given.rows, None, window, slots[:, 0], kv_format=self.kv_format)
-        return sparse_mla_attention(
-            *(given.q, window, slots, self.row**-0.5, self.row),
-            topk_length=reach.window_counts,
-            attn_sink=self.attn_sink,
-            kv_format=self.kv_format,
-            out=out,
-            **self._entries(given, reach, caches),
-        )[0]
-
-    def _entries(self, given: Projections, reach: Reach, caches: Caches) -> dict[str, Any]:
-        """Caches the entries that the batch closes, and gives the attention's second cache."""
+        window = Seen(caches.window, reach.window, reach.window_counts)
+        cache, slots = window.pages.cache, window.pages.slots(window.rows, caches.request_ids)
+        write_mla_cache(given.rows, None, cache, slots[:, 0], kv_format=self.kv_format)
+        options: dict[str, Any] = {"kv_format": self.kv_format, "attn_sink": self.attn_sink}
         if self.compressor is None:
-            return {}
+            alone = given.q, cache, slots, self.row**-0.5, self.row
+            return sparse_mla_attention(*alone, topk_length=window.counts, out=out, **options)[0]
+        entries = self._entries(given, reach, caches)
+        most, topk = max(caches.max_length // self.ratio, 1), entries.rows.shape[1]
+        chunks = caches.long_chunks if self._decodes_chunks else ()
+        chunks = [tokens for tokens in chunks if repays_decoding(tokens, most, given.q, topk)]
+        operands = given.q, window, slots, entries, caches.request_ids
+        return attend_to_both(*operands, chunks, most, out=out, **options)
+
+    @property
+    def _decodes_chunks(self) -> bool:
+        """The few layers with a window alone are not worth another kernel's compilation."""
+        return self.kv_format != "plain" and self.compressor is not None
+
+    def _entries(self, given: Projections, reach: Reach, caches: Caches) -> Seen:
+        """Caches the entries that the batch closes, and gives those that each token sees."""
+        assert self.compressor
         assert caches.entries
         assert given.to_pool is not None
         rope, request_ids, pages = self.rope.chunk(2, -1), caches.request_ids, caches.entries.pages
@@ -185,12 +193,8 @@ class Attention(nn.Module):
             columns = round_up(max(caches.max_length // self.ratio, 1), _COLUMNS_GRANULE)
             seen = torch.arange(columns, dtype=torch.int32, device=slots.device)
             seen = seen.expand(len(slots), columns)
-        return {
-            "extra_kv": pages.cache,
-            "extra_indices": pages.slots(seen, request_ids),
-            # This hides the later entries. A token with fewer than top-k has them all in front.
-            "extra_topk_length": reach.entry_counts[self.ratio],
-        }
+        # The counts hide the later entries. A token with fewer than top-k has them all in front.
+        return Seen(pages, seen, reach.entry_counts[self.ratio])
 
     def project_output(self, attended: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Overwrites `attended`."""
@@ -209,3 +213,14 @@ class Attention(nn.Module):
         given = self.project(self.wo_a.new_zeros((len(positions), self.hidden)), positions)
         reach = Reach.of(positions, self.window, [self.ratio])
         self._project_groups(self.attend(given, reach, caches), positions)
+        if self._decodes_chunks:
+            assert caches.entries
+            window = Seen(caches.window, reach.window, reach.window_counts)
+            entries = window._replace(pages=caches.entries.pages)
+            attend_to_both(
+                *(given.q, window, window.rows, entries, caches.request_ids),
+                chunks=[slice(0, len(positions))],
+                most_entries=1,
+                kv_format=self.kv_format,
+                attn_sink=self.attn_sink,
+            )

@@ -1,6 +1,6 @@
 """What an engine hands a DeepSeek V4 attention layer in each step: its caches, and the batch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Caches(NamedTuple):
     window: Pages
     entries: Pooled | None = None  # at ratios 4 and 128
     index_keys: Pooled | None = None  # at ratio 4
+    long_chunks: Sequence[slice] = ()  # the tokens of each, in a step that prefills
 
 
 @dataclass
