@@ -21,14 +21,15 @@ _MOST_COOPERATIVE_ROWS = 64  # vLLM's own choice between its two kernels for dec
 
 
 def cases() -> Iterator[Case]:
-    yield selection_case(requests=1, new_tokens=4096, keys=32768, heads=64)
-    yield selection_case(requests=1, new_tokens=4096, keys=32768, heads=32)
-    yield selection_case(requests=1, new_tokens=8192, keys=8192, heads=64)
-    yield selection_case(requests=1, new_tokens=1024, keys=131072, heads=64)
-    for requests, keys in [(1, 32768), (16, 32768), (64, 32768), (256, 8192), (4, 131072)]:
-        yield selection_case(requests, new_tokens=1, keys=keys, heads=64)
+    prefills = [(4096, 32768, 64), (3500, 30016, 64), (3500, 30016, 32), (8192, 8192, 64)]
+    for tokens, keys, heads in [*prefills, (1024, 120000, 64)]:
+        yield selection_case(1, tokens, keys, heads)
+    decodes = [(1, 32768, 64), (2, 30016, 64), (20, 30016, 64), (20, 30016, 32), (64, 32768, 64)]
+    for requests, keys, heads in [*decodes, (120, 12800, 64), (256, 8192, 64), (4, 120000, 32)]:
+        yield selection_case(requests, 1, keys, heads)
     # An engine's CUDA graph knows only the context length. The rival is told the real one.
-    yield selection_case(requests=64, new_tokens=1, keys=8192, heads=64, context=163840)
+    for requests, keys in [(1, 33024), (64, 8192)]:
+        yield selection_case(requests, new_tokens=1, keys=keys, heads=64, context=163840)
 
 
 def _deep_gemm() -> ModuleType:
