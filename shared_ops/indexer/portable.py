@@ -42,13 +42,8 @@ class _TopkPlan(NamedTuple):
 @cache
 def _portable_scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
     shapes = tuning.score_shapes(heads, dim, page_size)
-    return Launcher(
-        indexer_scores_kernel,
-        **shapes,
-        NATIVE=gpu.converts_e4m3,
-        GROUP=tuning.portable_group(shapes["BLOCK_H"]),
-        num_stages=tuning.PORTABLE_STAGES,
-    )
+    tiles = tuning.portable_scores(gpu, shapes["BLOCK_H"])
+    return Launcher(indexer_scores_kernel, **shapes, **tiles, NATIVE=gpu.converts_e4m3)
 
 
 def indexer_scores(
@@ -127,12 +122,14 @@ def _score(
         out.fill_(float("-inf"))
         return
     gpu = gpu_of(q.device)
-    splits, min_tiles = tuning.score_splits(gpu, tokens, keys.capacity)
+    splits, min_span = tuning.score_splits(gpu, tokens, keys.capacity)
     q, weights = dense_rows(q.view(torch.uint8)), dense_rows(weights)
+    if (q.storage_offset() | q.stride(0) | q.stride(1)) % 4:  # the kernel may read words
+        q = q.clone(memory_format=torch.contiguous_format)
     queries = Queries(q, q.stride(0), q.stride(1), weights, weights.stride(0))
     scorer(gpu, heads, dim, page_size)(
         (tokens, splits), queries, _kernel_keys(keys), out, out.stride(0),
-        tokens, min_keys, min_tiles,
+        tokens, min_keys, min_span,
     )  # fmt: skip
 
 

@@ -8,10 +8,6 @@ from shared_ops.runtime.devices import Gpu
 # The scores of as many tokens as fit are held at a time.
 SCRATCH_BYTES = 384 << 20
 KEYS_PER_TILE = 64
-# A scoring program takes at most about this many keys, so that one long request is shared out.
-KEYS_PER_PROGRAM = 8192
-PROGRAMS_PER_MULTIPROCESSOR = 6
-PORTABLE_STAGES = 3
 # Three programs fit a multiprocessor at 168 registers. Given more, the assembler holds all four
 # tokens' products at once and sums none of them while the tensor cores work.
 HOPPER_SCORES = {"GROUP": 4, "STAGES": 4, "maxnreg": 168}
@@ -33,21 +29,42 @@ def score_shapes(heads: int, dim: int, page_size: int) -> dict[str, int]:
     }
 
 
-def portable_group(padded_heads: int) -> int:
-    """Tokens that share a tile of keys. Over 128 columns, registers cost decode a tenth."""
-    return min(4, max(1, 128 // padded_heads))
+def _has_wide_tiles(gpu: Gpu) -> bool:
+    """They spare decoding, but two programs of 64 KB must fit a multiprocessor.
+
+    The interpreter takes them too, so that tests without a GPU reach their code.
+    """
+    return not gpu.converts_e4m3 and (gpu.shared_memory > 128 << 10 or not gpu.arch)
+
+
+def portable_scores(gpu: Gpu, padded_heads: int) -> dict[str, int]:
+    """As sm80 code at 64 heads, wide tiles take 19% off prefill and 17% off decode.
+
+    Triton keeps the queries in registers only if two products share them, so a tile that needs
+    decoding is multiplied in halves. At 32 heads they may stay in shared memory, if there is room.
+    """
+    wide = _has_wide_tiles(gpu)
+    in_halves = not gpu.converts_e4m3 and (padded_heads >= 64 or not wide)
+    return {
+        "GROUP": min(4, max(1, (256 if wide else 128) // padded_heads)),
+        "GROUP_STEP": KEYS_PER_TILE // (2 if in_halves else 1),
+        "LONE_BLOCK_K": KEYS_PER_TILE * (2 if wide and padded_heads <= 64 else 1),
+        "num_stages": 3,
+    }
 
 
 def score_splits(gpu: Gpu, tokens: int, capacity: int) -> tuple[int, int]:
-    """How many programs a token gets, and the fewest tiles for which one is worth starting.
+    """How many programs a token gets, and the fewest keys for which one is worth starting.
 
     Under a CUDA graph `capacity` is far above the real lengths, and the second number keeps a large
     batch from being cut into programs that spend their time loading queries.
     """
-    min_tiles = min(32, max(2, tokens // 8))
-    to_fill_gpu = gpu.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR // tokens
-    worthwhile = capacity // (min_tiles * KEYS_PER_TILE)
-    return max(1, min(to_fill_gpu, worthwhile), capacity // KEYS_PER_PROGRAM), min_tiles
+    min_span = KEYS_PER_TILE * min(32, max(2, tokens // 8))
+    two_waves = gpu.multiprocessors * (4 if _has_wide_tiles(gpu) else 6)
+    to_fill_gpu = min(two_waves // tokens, capacity // min_span)
+    # One long request must be shared out. In a prefill, shorter spans trim the tail by 2 to 3%.
+    longest_span = 4096 if tokens > 512 else 8192
+    return max(1, to_fill_gpu, capacity // longest_span), min_span
 
 
 def topk_tiles(gpu: Gpu, padded_topk: int) -> TopkTiles:

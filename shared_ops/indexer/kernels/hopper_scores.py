@@ -117,11 +117,11 @@ def _multiply(tile, q_tiles, zeros, TOKEN: gl.constexpr):
 
 @gluon.jit(**BY_BATCH)
 def hopper_scores_kernel(
-    queries, keys, out, out_stride, tokens, min_keys, min_tiles,
+    queries, keys, out, out_stride, tokens, min_keys, min_span,
     HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK_H: gl.constexpr,
     BLOCK_K: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    shared, span = find_span(keys, tokens, min_keys, min_tiles, BLOCK_K, GROUP)
+    shared, span = find_span(keys, tokens, min_keys, min_span, BLOCK_K, GROUP)
     q_tiles = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)
     tiles = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_K, DIM], _TILE)
     scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_K], _VECTOR)

@@ -1,32 +1,23 @@
 """Indexer scores over a paged cache, for a batch that mixes prefills and decodes.
 
-Keys lie along the rows of each product and heads along its columns, so the sum over heads stays
-almost wholly within a thread.
+Keys lie along the rows of each product and heads along its columns. Triton deals the columns to the
+warps eight at a time, so a group's tokens take turns with eight heads each: the sum over a token's
+heads then stays within one warp, and almost wholly within a thread.
 """
 
 import triton
 import triton.language as tl
 
 from shared_ops.formats.index_page import locate_keys
+from shared_ops.indexer.kernels.heads import fold_terms
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, load_page, page_address
 from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
-from shared_ops.runtime.e4m3 import WORD_SCALE, decode_e4m3, decode_e4m3_words, in_word_order
+from shared_ops.runtime.e4m3 import WORD_SCALE, decode_e4m3_words
 from shared_ops.runtime.triton_helpers import dot
 
 
 @triton.jit
-def _load_queries(rows, DIM: tl.constexpr, NATIVE: tl.constexpr):
-    """[DIM, rows], in the order of `_load_keys`."""
-    dims = tl.arange(0, DIM)
-    if NATIVE:
-        q = tl.load(rows.to(tl.pointer_type(tl.float8e4nv))[None, :] + dims[:, None])
-    else:
-        q = tl.trans(in_word_order(decode_e4m3(tl.load(rows[:, None] + dims[None, :]), False)))
-    return q
-
-
-@triton.jit
-def _load_keys(rows, DIM: tl.constexpr, NATIVE: tl.constexpr):
+def _load_rows(rows, DIM: tl.constexpr, NATIVE: tl.constexpr):
     """Loaded as e4m3 where the GPU has that type, a tile goes straight to the tensor cores."""
     if NATIVE:
         tile = tl.load(rows.to(tl.pointer_type(tl.float8e4nv))[:, None] + tl.arange(0, DIM))
@@ -53,17 +44,40 @@ def _locate_tile(keys, page, start, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK
 
 
 @triton.jit
+def _sum_heads(logits, weight, TOKENS: tl.constexpr):
+    """[keys, TOKENS]. A lone token's heads may lie in PARTS warps, and a group adds as it does."""
+    PARTS: tl.constexpr = 4 if logits.shape[1] > 64 * TOKENS else 2
+    sums = fold_terms(logits, tl.broadcast_to(weight[None, :], logits.shape), PARTS * TOKENS * 4)
+    sums = tl.reshape(sums, (logits.shape[0], PARTS // 2, 2, TOKENS, 4))
+    return tl.sum(tl.sum(tl.sum(sums, 1), 1), 2)
+
+
+@triton.jit
+def _score_tile(tile, q, weight, TOKENS: tl.constexpr, STEP: tl.constexpr):
+    """[keys, TOKENS], from one product of STEP keys, or from two."""
+    if tile.shape[0] == STEP:
+        sums = _sum_heads(dot(tile, q), weight, TOKENS)
+    else:
+        top, bottom = tl.split(tl.permute(tl.reshape(tile, (2, STEP, tile.shape[1])), (1, 2, 0)))
+        top_sums = _sum_heads(dot(top, q), weight, TOKENS)
+        both = tl.join(top_sums, _sum_heads(dot(bottom, q), weight, TOKENS))
+        sums = tl.reshape(tl.permute(both, (2, 0, 1)), (2 * STEP, TOKENS))
+    return sums
+
+
+@triton.jit
 def _score_span(
     queries, keys, span, out, out_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, TOKENS: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, TOKENS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, TOKENS * BLOCK_H)
-    token, head = span.token + columns // BLOCK_H, columns % BLOCK_H
+    token = span.token + columns // 8 % TOKENS
+    head = columns // (8 * TOKENS) * 8 + columns % 8
     # Columns past the last head repeat it, with no weight.
     q_rows = queries.q + token * queries.token_stride
     q_rows += tl.minimum(head, HEADS - 1).to(tl.int64) * queries.head_stride
-    q = _load_queries(q_rows, DIM, NATIVE)  # [DIM, TOKENS · BLOCK_H]
+    q = tl.trans(_load_rows(q_rows, DIM, NATIVE))  # [DIM, TOKENS · BLOCK_H]
     weight = tl.load(queries.weights + token * queries.weights_stride + head, head < HEADS, 0.0)
     count = load_key_count(keys, span.token + tl.arange(0, TOKENS), True)
     out_rows = out + (span.token + tl.arange(0, TOKENS)) * out_stride
@@ -74,30 +88,34 @@ def _score_span(
     for start in range(span.first, span.end, BLOCK_K):
         next_page = _tile_pages(span, start + BLOCK_K, PAGE, BLOCK_K)
         rows = _locate_tile(keys, page, start, DIM, PAGE, BLOCK_K)[0]
-        tile = _load_keys(rows, DIM, NATIVE)
+        tile = _load_rows(rows, DIM, NATIVE)
         next_scale = tl.load(_locate_tile(keys, next_page, start + BLOCK_K, DIM, PAGE, BLOCK_K)[1])
-        logits = dot(tile, q)  # [BLOCK_K, TOKENS · BLOCK_H]
-        terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * weight[None, :]
-        sums = tl.sum(tl.reshape(terms, (BLOCK_K, TOKENS, BLOCK_H)), 2)
-        scores = (sums if NATIVE else sums * WORD_SCALE) * scale[:, None]
+        sums = _score_tile(tile, q, weight, TOKENS, STEP)
+        scores = (sums if NATIVE else sums * (WORD_SCALE * WORD_SCALE)) * scale[:, None]
         present = tl.broadcast_to(is_present(keys, page), (BLOCK_K,))
         scores = tl.where(present[:, None], scores, float("-inf"))
         positions = start + tl.arange(0, BLOCK_K)
-        seen = positions[:, None] < count[None, :]
-        tl.store(out_rows[None, :] + positions[:, None], scores, seen)
+        if TOKENS == 1:  # Triton would pass a column's addresses through shared memory
+            row = out + span.token * out_stride
+            tl.store(row + positions, tl.reshape(scores, (BLOCK_K,)), positions < span.end)
+        else:
+            seen = positions[:, None] < count[None, :]
+            tl.store(out_rows[None, :] + positions[:, None], scores, seen)
         page, scale = next_page, next_scale
 
 
 @triton.jit(**BY_BATCH)
 def indexer_scores_kernel(
-    queries, keys, out, out_stride, tokens, min_keys, min_tiles,
+    queries, keys, out, out_stride, tokens, min_keys, min_span,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    GROUP_STEP: tl.constexpr, LONE_BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    shared, span = find_span(keys, tokens, min_keys, min_tiles, BLOCK_K, GROUP)
+    """A tile has BLOCK_K keys for a group, and a multiple of that for a lone token."""
+    shared, span = find_span(keys, tokens, min_keys, min_span, LONE_BLOCK_K, GROUP)
     if span.first < span.end:
         work = (queries, keys, span, out, out_stride)
         if shared:
-            _score_span(*work, HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, GROUP)
+            _score_span(*work, HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, GROUP, GROUP_STEP)
         else:
-            _score_span(*work, HEADS, DIM, PAGE, NATIVE, BLOCK_H, BLOCK_K, 1)
+            _score_span(*work, HEADS, DIM, PAGE, NATIVE, BLOCK_H, LONE_BLOCK_K, 1, BLOCK_K)

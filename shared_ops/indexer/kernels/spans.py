@@ -15,7 +15,7 @@ from shared_ops.runtime.launch import unspecialized
 
 # The scoring kernels' arguments that change with the batch, and so must not cause a compilation.
 BY_BATCH = {
-    "do_not_specialize": ["tokens", "min_keys", "out_stride", "min_tiles"],
+    "do_not_specialize": ["tokens", "min_keys", "out_stride", "min_span"],
     "do_not_specialize_on_alignment": ["out"],
 }
 
@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def find_span(keys, tokens, min_keys, min_tiles, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
+def find_span(keys, tokens, min_keys, min_span, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
     """Whether the group shares it, and the span. It is empty where no token sees `min_keys`."""
     token = tl.program_id(0)
     leader = token - token % GROUP
@@ -51,7 +51,7 @@ def find_span(keys, tokens, min_keys, min_tiles, BLOCK_K: tl.constexpr, GROUP: t
     count = tl.where(shared, longest, count)
     pooled = tl.where(shared, GROUP, 1)
     splits = tl.num_programs(1) * pooled
-    size = tl.maximum(tl.cdiv(tl.cdiv(count, BLOCK_K), splits), min_tiles) * BLOCK_K
+    size = tl.cdiv(tl.maximum(tl.cdiv(count, splits), min_span), BLOCK_K) * BLOCK_K
     first = (tl.program_id(1) * pooled + token % pooled) * size
     end = tl.where(count >= min_keys, tl.minimum(first + size, count), 0)
     token = tl.where(shared, leader, token).to(tl.int64)

@@ -118,6 +118,13 @@ def test_splitting_a_prompt_changes_no_bit_of_its_scores(device, backend, heads)
         assert torch.equal(part, whole[tokens])
 
 
+def test_queries_at_an_odd_address(device):
+    batch = make_batch([(2, 70)], device)
+    odd = batch.q.new_empty(2, 4, 129)[..., 1:].copy_(batch.q)
+    scores = [indexer_scores(q, *batch[1:], max_keys=70, backend="triton") for q in (batch.q, odd)]
+    assert torch.equal(*scores)
+
+
 @pytest.mark.slow
 def test_a_batch_too_large_for_the_scratch_memory(device, monkeypatch):
     monkeypatch.setattr(tuning, "SCRATCH_BYTES", 4500)
