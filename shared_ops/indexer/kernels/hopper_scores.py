@@ -12,9 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.language import PropagateNan
 
 from shared_ops.formats.index_page import locate_keys
+from shared_ops.indexer.kernels.heads import fold_terms
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, page_address
 from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
 from shared_ops.runtime.gluon_compat import async_load, barrier
@@ -23,7 +23,6 @@ _TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwid
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _COPY_SCALES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_NAN = gl.constexpr(PropagateNan.ALL)
 
 
 @gluon.jit
@@ -102,8 +101,10 @@ def _score_span(
                 pending = following
             else:
                 logits = warpgroup_mma_wait(0, deps=[pending])
-            terms = gl.maximum(logits, 0.0, _NAN) * head_weights[token][None, :]
-            scores = gl.where(is_present(keys, page), gl.sum(terms, 1) * scale, float("-inf"))
+            part = fold_terms(logits, gl.broadcast(head_weights[token][None, :], logits)[0], 4)
+            sums = gl.sum(gl.sum(gl.reshape(part, (BLOCK_K, 2, 2)), 2), 1)
+            sums = gl.convert_layout(sums, PER_KEY, assert_trivial=True)
+            scores = gl.where(is_present(keys, page), sums * scale, float("-inf"))
             gl.store(out + token * out_stride + positions, scores, positions < counts[token])
         ready, free = gl.where(ready == STAGES - 1, 0, ready + 1), ready
     async_copy.wait_group(0)
