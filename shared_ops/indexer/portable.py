@@ -11,7 +11,7 @@ from shared_ops.indexer.call import PagedKeys
 from shared_ops.indexer.kernels.pages import KernelKeys
 from shared_ops.indexer.kernels.scores import indexer_scores_kernel
 from shared_ops.indexer.kernels.spans import Queries
-from shared_ops.indexer.kernels.topk import topk_pass_kernel
+from shared_ops.indexer.kernels.topk import topk_kernel
 from shared_ops.runtime.arithmetic import cdiv, next_power_of_2, round_up
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import Gpu, gpu_of
@@ -26,16 +26,12 @@ Scorer = Callable[[Gpu, int, int, int], Launcher]
 
 
 class _TopkPlan(NamedTuple):
-    """The passes of top-k over rows of one length, and the layout of a row of their scratch.
-
-    A row holds the scores, two buffers of candidates that the passes take in turns, the
-    positions of those candidates, and a bit for each score.
-    """
+    """Top-k over rows of one length. The kernel describes a row of their scratch."""
 
     launch: Launcher
-    passes: tuple[tuple[int, int, int], ...]  # tiles, source offset, target offset
-    positions_offset: int
-    mask_offset: int
+    tiles: int
+    buffers_offset: int
+    buffer_size: int
     width: int
 
 
@@ -53,7 +49,7 @@ def indexer_scores(
     out: torch.Tensor,
     scorer: Scorer = _portable_scorer,
 ) -> None:
-    _score(scorer, q, weights, keys, 1, out)
+    _score(scorer, q, weights, keys, 1, out, out.new_empty(len(out), dtype=torch.int32))
 
 
 def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor) -> None:
@@ -65,7 +61,8 @@ def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Te
     chunks = (tensor.split(rows) for tensor in (scores, dense_rows(key_counts), out))
     for some_scores, counts, picked in zip(*chunks, strict=True):
         scratch[: len(counts), :width] = some_scores
-        _select(plan, scratch, _NO_CACHE._replace(key_counts=counts, capacity=width), False, picked)
+        keys = _NO_CACHE._replace(key_counts=counts, capacity=width)
+        _select(plan, scratch, out.new_zeros(rows), keys, False, picked)
 
 
 def indexer_topk(
@@ -81,14 +78,15 @@ def indexer_topk(
     plan = _topk_plan(gpu_of(q.device), keys.capacity, topk, keys.cache.shape[1])
     scratch = _scratch(plan, out)
     rows = scratch.shape[0]
+    arrivals = out.new_empty(rows)
     chunks = [(q, weights, keys, out)]  # slicing costs the host more than a launch
     if rows < tokens:
         ranges = (slice(start, start + rows) for start in range(0, tokens, rows))
         chunks = [(q[some], weights[some], keys.of_tokens(some), out[some]) for some in ranges]
     min_keys = topk + 1 if scores is None else 1  # fewer keys are all picked, whatever they score
     for index, (queries, head_weights, their_keys, picked) in enumerate(chunks):
-        _score(scorer, queries, head_weights, their_keys, min_keys, scratch)
-        _select(plan, scratch, _kernel_keys(their_keys), as_slots, picked)
+        _score(scorer, queries, head_weights, their_keys, min_keys, scratch, arrivals)
+        _select(plan, scratch, arrivals, _kernel_keys(their_keys), as_slots, picked)
         if scores is not None:  # top-k leaves each row's scores at its start
             found = scratch.gather(1, picked.clamp(min=0).long())
             scores[index * rows :][:rows] = found.masked_fill_(picked < 0, float("-inf"))
@@ -116,10 +114,12 @@ def _score(
     keys: PagedKeys,
     min_keys: int,
     out: torch.Tensor,
+    arrivals: torch.Tensor,
 ) -> None:
     (tokens, heads, dim), (pages, page_size, _) = q.shape, keys.cache.shape
     if pages == 0:  # the kernel reads page 0 in place of an absent one
         out.fill_(float("-inf"))
+        arrivals.zero_()
         return
     gpu = gpu_of(q.device)
     splits, min_span = tuning.score_splits(gpu, tokens, keys.capacity)
@@ -128,42 +128,41 @@ def _score(
         q = q.clone(memory_format=torch.contiguous_format)
     queries = Queries(q, q.stride(0), q.stride(1), weights, weights.stride(0))
     scorer(gpu, heads, dim, page_size)(
-        (tokens, splits), queries, _kernel_keys(keys), out, out.stride(0),
+        (tokens, splits), queries, _kernel_keys(keys), out, out.stride(0), arrivals,
         tokens, min_keys, min_span,
     )  # fmt: skip
 
 
 def _select(
-    plan: _TopkPlan, scratch: torch.Tensor, keys: KernelKeys, as_slots: bool, out: torch.Tensor
+    plan: _TopkPlan,
+    scratch: torch.Tensor,
+    arrivals: torch.Tensor,
+    keys: KernelKeys,
+    as_slots: bool,
+    out: torch.Tensor,
 ) -> None:
     tokens, topk = out.shape
     to_fill_gpu = cdiv(2 * gpu_of(out.device).multiprocessors, tokens)
-    for index, (tiles, source, target) in enumerate(plan.passes):
-        plan.launch(
-            (tokens, min(tiles, to_fill_gpu)), scratch, out, keys, int(as_slots), index, topk,
-            out.stride(0), plan.width, source, target, plan.positions_offset, plan.mask_offset,
-        )  # fmt: skip
+    plan.launch(
+        (tokens, min(plan.tiles, to_fill_gpu)), scratch, arrivals, out, keys, int(as_slots), topk,
+        out.stride(0), plan.width, plan.buffers_offset, plan.buffer_size,
+    )  # fmt: skip
 
 
 @lru_cache(maxsize=256)
 def _topk_plan(gpu: Gpu, capacity: int, topk: int, page_size: int) -> _TopkPlan:
     launch, tile = _selector(gpu, next_power_of_2(topk), page_size)
     tiles = max(1, cdiv(capacity, tile))
-    first = round_up(max(1, capacity), _ROW_ALIGNMENT)
+    scores = round_up(max(1, capacity), _ROW_ALIGNMENT)
     buffer = round_up(tiles * topk, _ROW_ALIGNMENT) if tiles > 1 else 0
-    passes = [(tiles, 0, first)]
-    while tiles > 1:
-        tiles, source = cdiv(tiles * topk, tile), passes[-1][2]
-        passes.append((tiles, source, first + buffer if source == first else first))
-    masks = first + 4 * buffer
-    return _TopkPlan(launch, tuple(passes), 2 * buffer, masks, masks + passes[0][0] * tile // 32)
+    return _TopkPlan(launch, tiles, scores, buffer, scores + 4 * buffer + tiles * tile // 32)
 
 
 @cache
 def _selector(gpu: Gpu, padded_topk: int, page_size: int) -> tuple[Launcher, int]:
     tile, warps = tuning.topk_tiles(gpu, padded_topk)
     launch = Launcher(
-        topk_pass_kernel,
+        topk_kernel,
         PAGE=page_size,
         TILE=tile,
         SMALL_TILE=tile // 4,

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from shared_ops.formats.index_page import locate_keys
 from shared_ops.indexer.kernels.heads import fold_terms
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, page_address
-from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
+from shared_ops.indexer.kernels.spans import BY_BATCH, clear_arrivals, find_span
 from shared_ops.runtime.gluon_compat import async_load, barrier
 
 _TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
@@ -118,10 +118,11 @@ def _multiply(tile, q_tiles, zeros, TOKEN: gl.constexpr):
 
 @gluon.jit(**BY_BATCH)
 def hopper_scores_kernel(
-    queries, keys, out, out_stride, tokens, min_keys, min_span,
+    queries, keys, out, out_stride, arrivals, tokens, min_keys, min_span,
     HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK_H: gl.constexpr,
     BLOCK_K: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
+    clear_arrivals(arrivals)
     shared, span = find_span(keys, tokens, min_keys, min_span, BLOCK_K, GROUP)
     q_tiles = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)
     tiles = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_K, DIM], _TILE)

@@ -11,7 +11,7 @@ import triton.language as tl
 from shared_ops.formats.index_page import locate_keys
 from shared_ops.indexer.kernels.heads import fold_terms
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, load_page, page_address
-from shared_ops.indexer.kernels.spans import BY_BATCH, find_span
+from shared_ops.indexer.kernels.spans import BY_BATCH, clear_arrivals, find_span
 from shared_ops.runtime.e4m3 import WORD_SCALE, decode_e4m3_words
 from shared_ops.runtime.triton_helpers import dot
 
@@ -106,12 +106,13 @@ def _score_span(
 
 @triton.jit(**BY_BATCH)
 def indexer_scores_kernel(
-    queries, keys, out, out_stride, tokens, min_keys, min_span,
+    queries, keys, out, out_stride, arrivals, tokens, min_keys, min_span,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, NATIVE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     GROUP_STEP: tl.constexpr, LONE_BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A tile has BLOCK_K keys for a group, and a multiple of that for a lone token."""
+    clear_arrivals(arrivals)
     shared, span = find_span(keys, tokens, min_keys, min_span, LONE_BLOCK_K, GROUP)
     if span.first < span.end:
         work = (queries, keys, span, out, out_stride)

@@ -16,7 +16,7 @@ from shared_ops.runtime.launch import unspecialized
 # The scoring kernels' arguments that change with the batch, and so must not cause a compilation.
 BY_BATCH = {
     "do_not_specialize": ["tokens", "min_keys", "out_stride", "min_span"],
-    "do_not_specialize_on_alignment": ["out"],
+    "do_not_specialize_on_alignment": ["out", "arrivals"],
 }
 
 
@@ -34,6 +34,12 @@ class Span(NamedTuple):
     table_row: Any
     first: Any
     end: Any
+
+
+@triton.jit
+def clear_arrivals(arrivals):
+    """For the top-k kernel, which would otherwise need a launch to do it."""
+    tl.store(arrivals + tl.program_id(0), 0, tl.program_id(1) == 0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Exact top-k, in passes over tiles.
+"""Exact top-k, in passes over tiles, within one launch.
 
 A program holds a tile of up to TILE scores in its registers and keeps the best k, in their original
 order. That finishes a row that fits one tile. A longer row leaves k candidates for each tile, and
@@ -19,10 +19,7 @@ from shared_ops.indexer.kernels.pages import (
 from shared_ops.indexer.kernels.threshold import find_threshold
 
 _SAMPLES = tl.constexpr(256)
-_BY_CALL = [
-    "as_slots", "pass_index", "topk", "out_stride", "scratch_stride", "source_offset",
-    "target_offset", "positions_offset", "mask_offset",
-]  # fmt: skip
+_BY_CALL = ["as_slots", "topk", "out_stride", "scratch_stride", "buffers_offset", "buffer_size"]
 
 
 @triton.jit
@@ -96,16 +93,15 @@ def _candidates_left(count, topk, TILE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=_BY_CALL, do_not_specialize_on_alignment=["out"])
-def topk_pass_kernel(
-    scratch, out, keys, as_slots, pass_index, topk,
-    out_stride, scratch_stride, source_offset, target_offset, positions_offset, mask_offset,
+def topk_kernel(
+    scratch, arrivals, out, keys, as_slots, topk,
+    out_stride, scratch_stride, buffers_offset, buffer_size,
     PAGE: tl.constexpr, TILE: tl.constexpr, SMALL_TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Grid (tokens, programs that share a row's tiles).
+    """Grid (tokens, programs that share a row's first pass). The last to finish makes the others.
 
-    A row of `scratch` holds this pass's scores at `source_offset` and the next pass's at
-    `target_offset`. Candidates' positions lie `positions_offset` after their scores. Each tile
-    has a bit per score at `mask_offset`.
+    A row of `scratch` holds the scores, two buffers of candidates that the passes take in turns,
+    two of their positions, and a bit for each score. `arrivals` has a zero for each token.
     """
     token = tl.program_id(0)
     if keys.table is None:
@@ -113,14 +109,14 @@ def topk_pass_kernel(
     else:
         request, count = visible_keys(keys, token, True)
     tiles = tl.maximum(tl.cdiv(count, TILE), 1)
-    for _ in range(pass_index):
-        count = _candidates_left(count, topk, TILE)
-        tiles = tl.where(tiles > 1, tl.cdiv(count, TILE), 0)
-    is_final = tiles == 1
     row = scratch + token.to(tl.int64) * scratch_stride
     out += token.to(tl.int64) * out_stride
+    positions_offset, mask_offset = 2 * buffer_size, buffers_offset + 4 * buffer_size
+    source_offset, target_offset = 0, buffers_offset
+    tile, programs = tl.program_id(1), tl.minimum(tl.num_programs(1), tiles)
 
-    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+    while tile < tiles:
+        has_candidates, is_final = source_offset > 0, tiles == 1
         source = tl.multiple_of(row + source_offset + tile * TILE, 16)
         source_positions = (source + positions_offset).to(tl.pointer_type(tl.int32))
         size = tl.minimum(count - tile * TILE, TILE)
@@ -139,8 +135,8 @@ def topk_pass_kernel(
             filled = columns < tl.minimum(size, topk)
             index = tl.load(target + columns, filled & (size > topk), 0)
             index = tl.where(size > topk, index, columns)
-            picked = tl.load(source_positions + index, filled & (pass_index > 0), 0)
-            picked = tl.where(pass_index > 0, picked, tile * TILE + index)
+            picked = tl.load(source_positions + index, filled & has_candidates, 0)
+            picked = tl.where(has_candidates, picked, tile * TILE + index)
             if not is_final:
                 tl.store(kept_scores + columns, tl.load(source + index, filled), filled)
             elif keys.table is not None:  # noqa: SIM102 (this test is made at compile time)
@@ -150,3 +146,15 @@ def topk_pass_kernel(
                     picked = page.to(tl.int32) * PAGE + picked % PAGE
             tl.debug_barrier()  # threads that hold the same column have all read it
             tl.store(target + columns, tl.where(filled, picked, -1), columns < topk)
+
+        tile += programs
+        if (tile >= tiles) & (tiles > 1):
+            tl.debug_barrier()  # all threads have written their candidates
+            is_last = programs == 1
+            if programs > 1:
+                is_last = tl.atomic_add(arrivals + token, 1) == programs - 1
+            if is_last:
+                count = _candidates_left(count, topk, TILE)
+                tile, programs, tiles = 0, 1, tl.cdiv(count, TILE)
+                source_offset = target_offset
+                target_offset = 2 * buffers_offset + buffer_size - target_offset

@@ -41,6 +41,8 @@ def serve_other_models():
 def test_five_kernels_serve_every_batch_and_fit_the_gpu(arch):
     launches = compile_launches(serve_growing_batches, arch)
     assert_fit(launches, arch)
+    kernels = [launch.kernel for launch in launches]
+    assert kernels.count("topk_kernel") == kernels.count("indexer_scores_kernel") > 0
     assert len({launch.binary for launch in launches}) == 5
 
 

@@ -66,7 +66,9 @@ def test_a_graph_captured_on_short_requests_serves_long_ones(device):
     batch.key_counts.fill_(1)
     graph, picked = capture_graph(lambda: indexer_topk(*batch, 2048, max_keys=163_840))
     batch.key_counts.copy_(real_counts)
+    graph.replay()  # the next must not see what this leaves in the scratch memory
     batch.request_ids[3] = -1
+    picked.fill_(-7)
     graph.replay()
     with no_host_sync():
         eager = indexer_topk(*batch, 2048, max_keys=70_000)
