@@ -25,6 +25,15 @@ _COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _COPY_SCALES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
+@gluon.constexpr_function
+def _by_token(tokens):
+    """[64 keys, tokens, 2, 2]: the four lanes that shared a key's heads have a token each."""
+    registers = [[0, 0, 0, 1], [0, 0, 1, 0], [8, 0, 0, 0]]
+    lanes = [[0, bit % tokens, 0, 0] for bit in (1, 2)] + [[bit, 0, 0, 0] for bit in (1, 2, 4)]
+    warps = [[16, 0, 0, 0], [32, 0, 0, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [64, tokens, 2, 2])
+
+
 @gluon.jit
 def _fetch(tile, scales, keys, page, start, end, PAGE: gl.constexpr):
     """Start copying the keys from `start`, and their scales. Page 0 stands in for an absent one."""
@@ -41,6 +50,26 @@ def _fetch(tile, scales, keys, page, start, end, PAGE: gl.constexpr):
 
 
 @gluon.jit
+def _side_by_side(left, right):
+    both = gl.permute(gl.join(left, right), (0, 2, 1))
+    return gl.reshape(both, (left.shape[0], 2 * left.shape[1]))
+
+
+@gluon.jit
+def _sum_lanes(parts, SCORES: gl.constexpr):
+    """[keys, tokens], from the [keys, 4] of one token or of four.
+
+    Transposing a group's parts takes fewer instructions than a shuffle and a store for each token.
+    """
+    if len(parts) == 1:
+        lanes = gl.reshape(parts[0], (64, 1, 2, 2))
+    else:
+        lanes = _side_by_side(_side_by_side(parts[0], parts[1]), _side_by_side(parts[2], parts[3]))
+        lanes = gl.convert_layout(gl.reshape(lanes, (64, 4, 2, 2)), _by_token(4))
+    return gl.convert_layout(gl.sum(gl.sum(lanes, 3), 2), SCORES, assert_trivial=True)
+
+
+@gluon.jit
 def _score_span(
     q_tiles, tiles, scales, queries, keys, span, out, out_stride,
     HEADS: gl.constexpr, PAGE: gl.constexpr, TOKENS: gl.constexpr,
@@ -50,23 +79,25 @@ def _score_span(
     BLOCK_H: gl.constexpr = q_tiles.shape[1]
     DIM: gl.constexpr = q_tiles.shape[2]
     LOGITS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_H, 32])
-    PER_KEY: gl.constexpr = gl.SliceLayout(1, LOGITS)
+    SCORES: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(2, _by_token(TOKENS)))
+    PER_KEY: gl.constexpr = gl.SliceLayout(1, SCORES)
 
     table_row, first, end = span.table_row, span.first, span.end
     q = queries.q + span.token * queries.token_stride
     weights = queries.weights + span.token * queries.weights_stride
-    out += span.token * out_stride
+    tokens = span.token + gl.arange(0, TOKENS, gl.SliceLayout(0, SCORES))
+    counts = load_key_count(keys, tokens, True)[None, :]
+    out += tokens[None, :] * out_stride
 
     # Columns past the last head repeat it, with no weight.
     copied = gl.minimum(gl.arange(0, BLOCK_H, gl.SliceLayout(1, _COPY)), HEADS - 1)[:, None]
     q = q.to(gl.pointer_type(gl.float8e4nv)) + copied.to(gl.int64) * queries.head_stride
     q += gl.arange(0, DIM, gl.SliceLayout(0, _COPY))[None, :]
     heads = gl.arange(0, BLOCK_H, gl.SliceLayout(0, LOGITS))
-    head_weights, counts = (), ()
+    head_weights = ()
     for token in gl.static_range(TOKENS):
         async_load(q_tiles.index(token), q)
         head_weights += (gl.load(weights + heads, heads < HEADS, 0.0),)
-        counts += (load_key_count(keys, span.token + token, True),)
         q += queries.token_stride
         weights += queries.weights_stride
 
@@ -93,7 +124,7 @@ def _score_span(
         _fetch(tiles.index(free), scales.index(free), keys, next_page, ahead, end, PAGE)
         next_page = gl.load(table_row + (ahead + BLOCK_K) // PAGE, ahead + BLOCK_K < end, -1)
         page = gl.load(table_row + start // PAGE)
-        positions = start + gl.arange(0, BLOCK_K, PER_KEY)
+        parts = ()
         for token in gl.static_range(TOKENS):
             if token + 1 < TOKENS:
                 following = _multiply(tile, q_tiles, zeros, token + 1)
@@ -101,11 +132,11 @@ def _score_span(
                 pending = following
             else:
                 logits = warpgroup_mma_wait(0, deps=[pending])
-            part = fold_terms(logits, gl.broadcast(head_weights[token][None, :], logits)[0], 4)
-            sums = gl.sum(gl.sum(gl.reshape(part, (BLOCK_K, 2, 2)), 2), 1)
-            sums = gl.convert_layout(sums, PER_KEY, assert_trivial=True)
-            scores = gl.where(is_present(keys, page), sums * scale, float("-inf"))
-            gl.store(out + token * out_stride + positions, scores, positions < counts[token])
+            parts += (fold_terms(logits, gl.broadcast(head_weights[token][None, :], logits)[0], 4),)
+        scores = _sum_lanes(parts, SCORES) * scale[:, None]
+        scores = gl.where(is_present(keys, page), scores, float("-inf"))
+        positions = start + gl.arange(0, BLOCK_K, PER_KEY)[:, None]
+        gl.store(out + positions, scores, positions < counts)
         ready, free = gl.where(ready == STAGES - 1, 0, ready + 1), ready
     async_copy.wait_group(0)
 
