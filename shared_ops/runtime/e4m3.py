@@ -60,22 +60,15 @@ def _halves(words):
 def decode_e4m3_words(words):
     """uint32 [rows, n] -> float16 [rows, 4n], for a GPU without the conversion.
 
-    The values are WORD_SCALE too small, and each word's are in the order 0, 2, 1, 3, which the
-    other side of a product takes from `in_word_order`. In return, it takes under a third of
-    `decode_e4m3`'s instructions.
+    The values are WORD_SCALE too small, and each word's are in the order 0, 2, 1, 3, so both
+    sides of a product must come from here. In return, it takes under a third of `decode_e4m3`'s
+    instructions.
     """
     shifted = words << 8
     even = (shifted & 0x80008000) | ((shifted >> 1) & 0x3F803F80)
     odd = (words & 0x80008000) | ((words >> 1) & 0x3F803F80)
     bits = tl.permute(tl.join(_halves(even), _halves(odd)), (0, 1, 3, 2))
     return tl.reshape(bits, (words.shape[0], 4 * words.shape[1])).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def in_word_order(x):
-    """[rows, 4n] with the middle two of every four columns swapped."""
-    fours = tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2))
-    return tl.reshape(tl.permute(fours, (0, 1, 3, 2)), x.shape)
 
 
 @triton.jit
