@@ -31,12 +31,11 @@ COMMON = (*FLAGS, *FLOAT32, "--skip-server-warmup")
 def test_context_parallelism_with_mtp_and_a_split_prefill():
     ranks = ("--tp", 2, "--dcp-size", 2, "--dcp-comm-backend", "a2a")  # as on CUDA
     with InterpretedServer(
-        mtp.checkpoint(GLM), *COMMON, *MTP, *ranks, "--max-total-tokens", 192
+        mtp.checkpoint(GLM), *COMMON, *MTP, *ranks, "--max-total-tokens", 320
     ) as server:
         assert_mtp_works(server, GLM)
-        long_prompt = reference.settled_prompt(
-            mtp._model(GLM), 210, 1
-        )  # more rows than either rank has
+        # More rows than either rank has.
+        long_prompt = reference.settled_prompt(mtp._model(GLM), 330, 1)
         mtp.assert_matches(GLM, server.generate([long_prompt], 1, prompt_logprobs=True))
         shares = [
             tuple(map(int, pair)) for pair in re.findall(rf"{SCORED} (\d+) of (\d+)", server.log())
