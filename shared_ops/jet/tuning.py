@@ -187,7 +187,7 @@ def prepare(chunking: Chunking) -> Tuning:
 
 
 def scan(gpu: Gpu, chunking: Chunking, crowded: bool) -> Tuning:
-    """As sm80 code, the prefill of 1 × 16384 tokens takes 535 µs."""
+    """As sm80 code under Triton 3.8: 533 µs for 1 × 16384 tokens, and 289 for 8 × 2048."""
     if not gpu.arch:
         rows, warps, buffers = _INTERPRETED_ROWS, 4, 1
     elif crowded:  # each warp keeps 16 rows to itself; on sm90, 64 would use wgmma: see `chunks`
