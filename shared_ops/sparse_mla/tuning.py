@@ -41,11 +41,14 @@ def _scaled_tiling(gpu: Gpu, heads: int, scale_group: int) -> Tiling:
 
     The times are for fp8_ds_mla at batch 120, with the H100 held to the older GPU's blocks.
     """
-    if gpu.shared_memory > 160_000:  # 16 heads: 98 µs, against 113 with 32 rows
-        return Tiling(32 if heads > 16 else 16, 64, 4, 2, 2)
-    # Eight warps need a tile of 128 values. 64 heads: 309 µs, against 358 with four, and 371 below.
-    if heads > 16 and portable_tile_width(scale_group) == 128:
+    roomy, wide_tiles = gpu.shared_memory > 160_000, portable_tile_width(scale_group) == 128
+    if heads > 16 and roomy:
+        return Tiling(32, 64, 4, 2, 2)
+    # Eight warps need wide tiles. 64 heads: 309 µs, against 358 with four, and 371 at 16 × 32.
+    if heads > 16 and wide_tiles:
         return Tiling(32, 64, 8, 2, 1)
+    if roomy and wide_tiles:  # 98 µs, against 113 with 32 rows; fp8_dsv4 gains nothing
+        return Tiling(16, 64, 4, 2, 2)
     return Tiling(16, 32, 4, 2, 2)
 
 
