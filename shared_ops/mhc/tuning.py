@@ -11,5 +11,10 @@ POST_COLUMNS = 1024
 
 
 def mix_warps(hidden: int) -> int:
-    """A thread holds up to 32 values of a stream."""
-    return max(4, next_power_of_2(hidden) // 1024)
+    """A thread holds up to 32 values of a stream, and at least two where there are several warps.
+
+    With one, a sum of squares rounds differently in each lane, and Triton 3.8 has all lanes store
+    it to one place.
+    """
+    values = next_power_of_2(hidden)
+    return max(1, min(4, values // 64), values // 1024)

@@ -29,7 +29,9 @@ _ATTENTION_GAIN = 24  # a mean over 2,048 keys is an eighth of the tiny model's 
 def checkpoint(block_fp8=True):
     """1 GB, or 1.7 GB with the same weights in bf16."""
     config = glm53.whole_config(TEXT_CONFIG)
-    return glm53.folder_of(config, glm53.random_tensors(config, block_fp8, _ATTENTION_GAIN, DEVICE))
+    tensors = glm53.random_tensors(config, block_fp8, _ATTENTION_GAIN, DEVICE)
+    torch.cuda.empty_cache()
+    return glm53.folder_of(config, tensors)
 
 
 def assert_close(answers, fp8_cache, fp8_inputs):

@@ -41,6 +41,8 @@ def sanitizer_year():
 
 def run_sanitized(tool, usage_folder, *arguments):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
+    # Triton 3.8 makes a failing driver call as it loads a kernel, and ignores it. Others raise.
+    sanitizer += ["--report-api-errors", "no"]
     for library in FOREIGN_KERNELS:
         sanitizer += ["--kernel-name-exclude", f"kns={library}"]
     process = psutil.Popen(
