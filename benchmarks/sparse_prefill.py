@@ -16,7 +16,7 @@ def cases() -> Iterator[Case]:
     for width, heads, topk in [*shapes, (512, 64, 512), (512, 128, 1024)]:
         yield _case(f"d {width}, {heads} heads, top-{topk}", width, heads, random_slots(topk))
     yield _case("d 576, 64 heads, top-1152, 1500 tokens", 576, 64, random_slots(1152)[:1500])
-    for heads in (8, 16, 32, 64):
+    for heads in (8, 16, 64):
         yield _case(f"causal, {heads} heads", 576, heads, _causal_slots(2048))
         yield _case(f"80% shared, {heads} heads", 576, heads, _overlapping_slots(2048))
 

@@ -137,7 +137,7 @@ def _kind(call: AttentionCall) -> tuple[Any, ...]:
 
 
 @cache
-def _plan(problem: Problem) -> Plan:
+def portable_plan(problem: Problem) -> Plan:
     scale_group = problem.kv_format.scale_group
     tiling = tuning.portable_tiling(gpu_of(problem.device), problem.heads, scale_group)
     return Plan(
@@ -154,7 +154,7 @@ def _plan(problem: Problem) -> Plan:
 
 
 def attention(call: AttentionCall) -> None:
-    _plan(Problem.of(call)).run(call)
+    portable_plan(Problem.of(call)).run(call)
 
 
 @cache

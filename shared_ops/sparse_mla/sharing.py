@@ -80,13 +80,22 @@ class SharedGathers:
             # `batch_invariant` keeps the columns from being split.
             alone = call.of_tokens(first * size, end * size)._replace(batch_invariant=True)
             cache, (tokens, heads) = kernel_cache(*alone.cache), alone.lse.shape
-            self._sample((len(overlaps) if tokens else 0,), cache, overlaps, tokens)
+            self._sample((len(overlaps) if tokens else 0,), cache, overlaps, _sampled_span(tokens))
             self._unite(
                 (end - first,), cache, overlaps, rows, lengths, alone.lse, heads, capacity,
                 least_overlap,
             )  # fmt: skip
             self._together.run(_grouped(alone, size, unions.of_tokens(slice(end - first))))
             self._alone.run(alone)
+
+
+def _sampled_span(tokens: int) -> int:
+    """The count that makes the sampled tokens even, so that the next is in the same group.
+
+    Otherwise every sample may fall on a border between runs of tokens that share.
+    """
+    whole = tokens - tokens % (2 * SAMPLED_TOKENS.value)
+    return whole + 1 if whole else tokens
 
 
 def _grouped(call: AttentionCall, size: int, unions: SelectedRows) -> AttentionCall:

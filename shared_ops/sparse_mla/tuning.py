@@ -134,15 +134,22 @@ def hopper_resources(tiling: Tiling, scaled: bool, row_scales: bool) -> dict[str
     return {"BLOCK_H": tiling.heads, **resources}
 
 
-def ampere_tiling(gpu: Gpu, heads: int) -> Tiling:
-    """Four stages take 166,048 bytes, and two 92,320."""
-    return Tiling(16 if heads <= 16 else 32, 32, 8, 4 if gpu.shared_memory > 166_048 else 2, 1)
+def ampere_tiling(heads: int) -> Tiling:
+    """At 16 heads, four stages took 30% longer than two."""
+    return Tiling(16 if heads <= 16 else 32, 32, 8, 2, 1)
 
 
-# Where neighbours share nothing, the launches that find so take about 15 µs.
+def ampere_token_limit(gpu: Gpu, heads: int) -> int | None:
+    """Past two waves, the portable kernel's blocks of 32 heads are 6 to 16% faster."""
+    if portable_tiling(gpu, heads, None).heads < 32:
+        return None
+    return 2 * gpu.multiprocessors // cdiv(heads, 32)
+
+
+# Where neighbours share nothing, the launches that find so take about 20 µs.
 MIN_SHARED_TOKENS = 1024
 MIN_SHARED_COLUMNS = 1024
-MIN_SHARED_SELECTIONS = 1 << 22
+MIN_SHARED_SELECTIONS = 3072 * 2048
 # The unions of 4096 tokens at top-2048 took 58 µs. Blocks of 512 or 2048 took 64 to 78.
 UNION_BLOCK = 1024
 UNION_REGISTERS = 64
@@ -168,15 +175,19 @@ class Grouping(NamedTuple):
 
 
 def ampere_grouping(gpu: Gpu, heads: int) -> Grouping | None:
-    if heads > 16:
+    """Pairs of tokens with 16 heads gained nothing at 80% overlap."""
+    if heads > 8:
         return None
-    tokens, break_even = (4, 2.6) if heads <= 8 else (2, 1.3)
-    return Grouping(tokens, ampere_tiling(gpu, 32), ampere_tiling(gpu, heads), break_even)
+    together = ampere_tiling(32)
+    if gpu.shared_memory > 166_048:  # four stages fit, and gain 5%
+        together = together._replace(stages=4)
+    return Grouping(4, together, ampere_tiling(heads), 2.4)
 
 
 def hopper_grouping(heads: int) -> Grouping | None:
-    if heads > 32:
+    """Pairs of tokens with 32 heads gained 11% at 80% overlap, but lost up to 4% without."""
+    alone = long_batch_tiling(heads, False)
+    if heads > 16 or alone is None:
         return None
-    alone = long_batch_tiling(heads, False) or hopper_tiling(heads, False)
-    break_even = {8: 3.8, 16: 2.15, 32: 1.4}[alone.heads]
+    break_even = {8: 3.8, 16: 2.15}[alone.heads]
     return Grouping(64 // alone.heads, hopper_tiling(64, False), alone, break_even)

@@ -75,7 +75,7 @@ def launch_every_ampere_tiling():
 
 def launch_sharing(backend, token_counts):
     for tokens in token_counts:
-        q, kv = torch.empty(tokens, 16, 576).bfloat16(), torch.empty(1, 64, 576).bfloat16()
+        q, kv = torch.empty(tokens, 8, 576).bfloat16(), torch.empty(1, 64, 576).bfloat16()
         indices = torch.empty(tokens, 2048, dtype=torch.int32)
         sparse_mla_attention(q, kv, indices, 1.0, backend=backend)
 

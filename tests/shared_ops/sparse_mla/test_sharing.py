@@ -27,16 +27,21 @@ pytestmark = [
 
 
 @pytest.fixture
+def heads(backend):
+    """So many that a group has four tokens."""
+    return 8 if backend == "ampere" else 16
+
+
+@pytest.fixture
 def unions():
     with sharing_any_batch() as lengths:
         yield lengths
 
 
-@pytest.mark.parametrize(
-    ("heads", "options"), [(16, {}), (5, {"width": 512, "dtype": FP16, "gap": 16})]
-)
+@pytest.mark.parametrize("options", [{}, {"width": 512, "dtype": FP16, "gap": 16}])
 def test_ragged_groups_with_sinks(device, backend, unions, monkeypatch, heads, options):
     monkeypatch.setattr(sharing, "MOST_UNION_BYTES", 100_000)
+    heads = 5 if options else heads
     call = neighbours(device, 203, heads, 333, invalid=0.03, **options)
     lengths = 401 - 2 * torch.arange(203, dtype=torch.int32, device=device)
     call |= {"topk_length": lengths, "attn_sink": 3 * torch.randn(heads, device=device)}
@@ -49,8 +54,8 @@ def test_ragged_groups_with_sinks(device, backend, unions, monkeypatch, heads, o
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_neighbours_bad_row_does_not_leak(device, backend, unions, value):
-    call = neighbours(device, 16, 16, 200, invalid=0)
+def test_a_neighbours_bad_row_does_not_leak(device, backend, heads, unions, value):
+    call = neighbours(device, 16, heads, 200, invalid=0)
     call["q"][..., 400] = 1
     call["kv"][0, 0, 400] = value
     call["indices"].masked_fill_(call["indices"] == 0, -1)[5, 150] = 0
@@ -61,29 +66,29 @@ def test_a_neighbours_bad_row_does_not_leak(device, backend, unions, value):
     assert not result[0][5, :, 400].isfinite().any()
 
 
-def test_a_union_that_grows_too_long_is_dropped(device, backend, unions):
-    call = neighbours(device, 40, 16, 400, invalid=0)
+def test_a_union_that_grows_too_long_is_dropped(device, backend, heads, unions):
+    call = neighbours(device, 40, heads, 400, invalid=0)
     call["indices"][:4] = torch.arange(1600, device=device).view(4, 400)
     check(call, backend, gap=0)
     assert 0.8 < share_with_a_union(unions) < 1
 
 
-def test_strangers_get_no_union(device, backend, unions):
-    call = problem(device, 24, 16, 200, pages=2000)
+def test_strangers_get_no_union(device, backend, heads, unions):
+    call = problem(device, 24, heads, 200, pages=2000)
     check(call, backend, gap=0)
     assert share_with_a_union(unions) == 0
 
 
-def test_what_cannot_share_does_not(device, backend, unions):
-    call = neighbours(device, 16, 16, 200)
+def test_what_cannot_share_does_not(device, backend, heads, unions):
+    call = neighbours(device, 16, heads, 200)
     check(call, backend, batch_invariant=True, gap=0)
     check(call | {"q": call["q"].transpose(0, 1).contiguous().transpose(0, 1)}, backend, gap=0)
     check(call, backend, gap=16)
     assert not any(map(len, unions))
 
 
-def test_a_graph_decides_anew_in_each_replay(device, backend, unions):
-    call = neighbours(device, 40, 16, 200, invalid=0)
+def test_a_graph_decides_anew_in_each_replay(device, backend, heads, unions):
+    call = neighbours(device, 40, heads, 200, invalid=0)
     graph, result = capture_graph(lambda: sparse_mla_attention(**call, backend=backend))
     with no_host_sync():
         sparse_mla_attention(**call, backend=backend)
@@ -92,9 +97,9 @@ def test_a_graph_decides_anew_in_each_replay(device, backend, unions):
     assert_matches(result, exact(**call))
 
 
-def test_a_long_batch_has_bounded_scratch(device, backend):
+def test_a_long_batch_has_bounded_scratch(device, backend, heads):
     """So many rows that some find no place in the hash table, too."""
-    some = neighbours(device, 24, 16, 2048, invalid=0)
+    some = neighbours(device, 24, heads, 2048, invalid=0)
     call = some | {"q": some["q"].repeat(500, 1, 1), "indices": some["indices"].repeat(500, 1)}
     scratch, result = scratch_bytes(lambda: sparse_mla_attention(**call, backend=backend))
     assert sharing.MOST_UNION_BYTES / 2 < scratch < 1.1 * sharing.MOST_UNION_BYTES
