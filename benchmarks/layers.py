@@ -27,7 +27,7 @@ from testbed.vllm_engine import Engine
 from vllm_plugin.names import SPARSE_MLA_BACKEND
 
 OURS, RIVAL = "twinhull", "FLASHMLA_SPARSE"
-GPU_BYTES = 14 * 2**30  # both engines, at the default sizes
+GPU_BYTES = 24 * 2**30  # both engines, estimated: with four layers and drafts they peaked at 19 GiB
 
 _REQUESTS = 32
 _CHUNK = 8192  # tokens a prefill step; other sizes would have DeepGEMM compile more kernels
