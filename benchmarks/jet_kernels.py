@@ -1,6 +1,7 @@
 """The Jet operators beside flash-linear-attention (fla), in bf16 with a float32 state."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -150,8 +151,8 @@ def lone_mlp_case(hidden: int = 1536, inner: int = 8960) -> Case:
     down = random_values(hidden, inner) * inner**-0.5
 
     def run(backend: str | None = None) -> torch.Tensor:
-        activated = project_token(x, gate_up, norm_weight=scale, gated=True, backend=backend)
-        return project_token(activated, down, addend=x, backend=backend)
+        project = partial(project_token, constant_weights=True, backend=backend)
+        return project(project(x, gate_up, norm_weight=scale, gated=True), down, addend=x)
 
     def projections(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
         return F.linear(F.linear(x, gate_up)[:, :inner], down)

@@ -125,10 +125,11 @@ def _jet(make: _Inputs) -> torch.Tensor:
     width, slots = projection_layout(heads, key_dim, value_dim, features).width, make.ints([1, 0])
     prefill = SequenceBatch(make.ints([0, 3, 80]), slots, make.ints([0, 0]).bool())
     decode = SequenceBatch(make.ints([0, 1, 2]), slots, make.ints([1, 1]).bool(), 2)
+    projection = make.normal(width, 64, scale=0.1)
     prompts = jet_core(make.normal(80, width), weights, *pools, prefill)
     both = jet_core(make.normal(2, width), weights, *pools, decode)
     alone = SequenceBatch(make.ints([0, 1]), slots[:1], decode.has_state[:1], 1)
-    token = project_token(make.normal(1, 64), make.normal(width, 64, scale=0.1))
+    token = project_token(make.normal(1, 64), projection, constant_weights=True)
     return torch.cat([prompts[[2, 40, 79]], both, jet_core(token, weights, *pools, alone)])
 
 

@@ -39,10 +39,18 @@ def _unsuited_to_hopper(
     return _too_large(device, dtype, **traits)
 
 
-def _too_wide(device: torch.device, dtype: torch.dtype, inputs: int = 0) -> str | None:
+def _too_wide(device: torch.device, dtype: torch.dtype, inputs: int = 0, **_: bool) -> str | None:
     if inputs > MAX_TRITON_INPUTS:
         return f"it takes up to {MAX_TRITON_INPUTS} inputs, not {inputs}"
     return None
+
+
+def _cannot_read_early(
+    device: torch.device, dtype: torch.dtype, inputs: int = 0, constant_weights: bool = True
+) -> str | None:
+    if not constant_weights:
+        return "it reads the weights while earlier kernels run, which needs constant_weights"
+    return _too_wide(device, dtype, inputs)
 
 
 def has_aligned_rows(matrix: torch.Tensor) -> bool:
@@ -79,7 +87,9 @@ GATED_DELTA_RULE = _operator("gated_delta_rule", _hopper("gated_delta_rule"))
 DYNAMIC_CONV = _operator("dynamic_conv", _hopper("dynamic_conv"))
 GATED_RMS_NORM = _operator("gated_rms_norm")
 JET_CORE = _operator("jet_core", _hopper("jet_core"))
-PROJECT_TOKEN = _operator("project_token", _hopper("project_token", _too_wide), refusal=_too_wide)
+PROJECT_TOKEN = _operator(
+    "project_token", _hopper("project_token", _cannot_read_early), refusal=_too_wide
+)
 # No portable kernel: on other GPUs, `prepare_swiglu` leaves the MLP to the engine's own layers.
 FUSED_SWIGLU = Operator(
     "fused_swiglu",

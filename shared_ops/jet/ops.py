@@ -210,12 +210,10 @@ def _jet_core(
 @replayed
 def project_token(
     x: Tensor, weight: Tensor, *, norm_weight: Tensor | None = None, eps: float = 1e-6,
-    gated: bool = False, addend: Tensor | None = None, backend: str | None = None,
+    gated: bool = False, addend: Tensor | None = None, constant_weights: bool = False,
+    backend: str | None = None,
 ) -> Tensor:  # fmt: skip
     """A linear layer for one token, with the steps around it. The result is `[1, outputs]`.
-
-    On `hopper` it reads `weight` and `norm_weight` before earlier kernels have ended, so
-    synchronise the stream after changing either.
 
     Args:
         x: `[1, inputs]`.
@@ -224,6 +222,8 @@ def project_token(
         eps: That norm's.
         gated: Whether `weight` is twice as long and the product a SwiGLU, as in `fused_swiglu`.
         addend: `[1, outputs]`, a bias or a residual that is added last.
+        constant_weights: Whether no kernel that may still be running writes `weight` or
+            `norm_weight`. `hopper` needs that, since it reads them before earlier kernels end.
         backend: A backend's name, or None for the fastest that supports the call.
     """
     check_tensor("x", x, (1, "inputs"), FLOAT_DTYPES)
@@ -232,6 +232,7 @@ def project_token(
     check_not_empty("weight", weight)
     check_dense_rows("weight", weight)
     check_flag("gated", gated)
+    check_flag("constant_weights", constant_weights)
     if gated:
         _check_swiglu_weight(weight)
     outputs = weight.shape[0] // 2 if gated else weight.shape[0]
@@ -242,16 +243,19 @@ def project_token(
     if addend is not None:
         check_tensor("addend", addend, (1, outputs), FLOAT_DTYPES, x.device)
     out = x.new_empty(1, outputs)
-    _project_token(x, weight, norm_weight, float(eps), addend, gated, out, backend)
+    _project_token(
+        x, weight, norm_weight, float(eps), addend, gated, constant_weights, out, backend
+    )
     return out
 
 
 @opaque_op("project_token", mutates=("out",))
 def _project_token(
     x: Tensor, weight: Tensor, norm_weight: Tensor | None, eps: float, addend: Tensor | None,
-    gated: bool, out: Tensor, backend: str | None,
+    gated: bool, constant_weights: bool, out: Tensor, backend: str | None,
 ) -> None:  # fmt: skip
-    run = backends.PROJECT_TOKEN.select(backend, x.device, x.dtype, inputs=x.shape[1])
+    traits = {"inputs": x.shape[1], "constant_weights": constant_weights}
+    run = backends.PROJECT_TOKEN.select(backend, x.device, x.dtype, **traits)
     run(ProjectionCall(x, weight, norm_weight, eps, addend, gated, out))
 
 

@@ -1,5 +1,6 @@
 """The decoder for a batch of one token, in four matrix-vector kernels a layer beside its mixer."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from vllm_plugin.jet.layer import JetLayer
 
 # vLLM leaves these two to the compiler, so outside it each would take a dozen launches.
 _FUSED_FIRST = ["vllm_c", "native"]
+_project = partial(project_token, constant_weights=True)
 
 
 def has_plain_layers(config: VllmConfig) -> bool:
@@ -49,7 +51,7 @@ def _project_inputs(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     mixer, norm = layer.self_attn, layer.input_layernorm
     linear = mixer.in_proj if isinstance(mixer, JetLayer) else mixer.qkv_proj
     bias = None if linear.bias is None else linear.bias[None]
-    return project_token(
+    return _project(
         hidden, linear.weight, norm_weight=norm.weight, eps=norm.variance_epsilon, addend=bias
     )
 
@@ -63,8 +65,8 @@ def _mix(mixer: Any, positions: torch.Tensor, projected: torch.Tensor) -> torch.
 
 def _finish_layer(layer: Any, mixed: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     norm, gate_up = layer.post_attention_layernorm, layer.mlp.gate_up_proj.weight
-    hidden = project_token(mixed, layer.self_attn.o_proj.weight, addend=hidden)
-    inner = project_token(
+    hidden = _project(mixed, layer.self_attn.o_proj.weight, addend=hidden)
+    inner = _project(
         hidden, gate_up, norm_weight=norm.weight, eps=norm.variance_epsilon, gated=True
     )
-    return project_token(inner, layer.mlp.down_proj.weight, addend=hidden)
+    return _project(inner, layer.mlp.down_proj.weight, addend=hidden)

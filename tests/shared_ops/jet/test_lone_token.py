@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from shared_ops.jet import project_token
 from testbed.cases.jet_formulas import rms_norm
 from tests.shared_ops.jet.problems import JET_2B, JET_4B, TOLERANCES, Core
+from tests.support.ahead_of_time import compile_launches
 from tests.support.tensors import Guarded, capture_graph, no_host_sync, relative_error
 
 BF16 = torch.bfloat16
@@ -28,13 +29,14 @@ def projection(inputs, outputs, device, dtype=BF16, gated=False, normed=True, ad
         "eps": 0.5,
         "gated": gated,
         "addend": random(1, outputs) if added else None,
+        "constant_weights": True,
     }
     if call["x"].is_cuda:
-        torch.cuda.synchronize()  # as its docstring asks
+        torch.cuda.synchronize()  # which makes them constant
     return call
 
 
-def assert_projected(out, x, weight, norm_weight, eps, gated, addend):
+def assert_projected(out, x, weight, norm_weight, eps, gated, addend, **_):
     normed = x.double() if norm_weight is None else rms_norm(x.double(), norm_weight.double(), eps)
     expected = F.linear(normed, weight.double())
     if gated:
@@ -65,6 +67,17 @@ def test_a_projection_of_strided_float32(backend, device):
     call = projection(300, 9, device, torch.float32, gated=True)
     call |= {name: call[name].repeat_interleave(2, 1)[:, ::2] for name in ("x", "addend")}
     assert_projected(project_token(**call, backend=backend), **call)
+
+
+def project_by_default():
+    call = projection(64, 8, "cpu")
+    del call["constant_weights"]
+    with pytest.raises(ValueError, match="needs constant_weights"):
+        project_token(**call, backend="hopper")
+
+
+def test_weights_are_read_early_only_if_they_are_called_constant():
+    assert compile_launches(project_by_default, 90) == []
 
 
 @pytest.mark.parametrize(
