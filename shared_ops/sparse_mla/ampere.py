@@ -14,16 +14,8 @@ from shared_ops.sparse_mla.sharing import SharedGathers
 @cache
 def _plans(problem: Problem) -> tuple[Plan, SharedGathers | None]:
     def plan(tiling: tuning.Tiling, **constants: Any) -> Plan:
-        return Plan(
-            sparse_mla_ampere,
-            problem,
-            tiling,
-            HAS_EXTRA=problem.two_caches,
-            BLOCK_H=tiling.heads,
-            STAGES=tiling.stages,
-            **constants,
-            **({} if problem.two_caches else {"extra": None}),
-        )
+        constants |= {"BLOCK_H": tiling.heads, "STAGES": tiling.stages}
+        return Plan(sparse_mla_ampere, problem, tiling, **constants)
 
     gpu = gpu_of(problem.device)
     grouping = tuning.ampere_grouping(gpu, problem.heads)

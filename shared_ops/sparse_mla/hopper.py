@@ -47,12 +47,10 @@ def _plans(problem: Problem) -> tuple[Plan, Plan | None, SharedGathers | None]:
             problem,
             tiling,
             early_merge=wait_for_previous_kernel,
-            HAS_EXTRA=problem.two_caches,
             GATHER=gather_union if "GROUP" in constants else gather,
             ROW_SCALES=row_scales,
             **tuning.hopper_resources(tiling, problem.scaled, row_scales),
             **constants,
-            **({} if problem.two_caches else {"extra": None}),
         )
 
     for_long = tuning.long_batch_tiling(problem.heads, problem.scaled)

@@ -67,6 +67,9 @@ class Plan:
         self._capacity = gpu_of(problem.device).multiprocessors * tiling.resident
         shared = {"D_V": problem.d_v, "SCALED": problem.scaled}
         constants = {x: off for x, off in _UNSHARED.items() if x in kernel.arg_names} | constants
+        constants |= {"HAS_EXTRA": problem.two_caches}
+        if not problem.two_caches:
+            constants["extra"] = None
         self._attend = Launcher(
             kernel, HAS_ROPE=problem.has_rope, num_warps=tiling.warps, **shared, **constants
         )
@@ -144,12 +147,10 @@ def portable_plan(problem: Problem) -> Plan:
         sparse_mla_portable,
         problem,
         tiling,
-        HAS_EXTRA=problem.two_caches,
         BLOCK_H=tiling.heads,
         BLOCK_N=tiling.rows,
         TILE_WIDTH=tuning.portable_tile_width(scale_group),
         num_stages=tiling.stages,
-        **({} if problem.two_caches else {"extra": None}),
     )
 
 
