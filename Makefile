@@ -1,4 +1,4 @@
-# Every target builds what it needs from Python, make and g++ alone.
+# Every target builds what it needs from Python, make, g++ and OpenSSL's headers.
 PYTHON ?= python3
 ENGINE ?= vllm
 JOBS ?= 3
