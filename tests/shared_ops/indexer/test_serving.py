@@ -1,5 +1,7 @@
 """What an engine needs beyond right answers: graphs, tracing, large sizes and bounded memory."""
 
+import gc
+
 import pytest
 import torch
 
@@ -10,7 +12,9 @@ from shared_ops import (
     topk_positions,
     write_index_cache,
 )
+from shared_ops.models.sparse.layer import selection_scratch_bytes
 from tests.shared_ops.indexer.batches import each_scorer, make_batch
+from tests.support.memory import scratch_bytes
 from tests.support.tensors import capture_graph, no_host_sync, relative_error
 
 
@@ -110,3 +114,16 @@ def test_pages_and_queries_past_two_gigabytes(device, backend):
     assert torch.equal(far.cache, near.cache)
     scores = (indexer_scores(*batch, max_keys=128, backend=backend) for batch in (near, far))
     assert torch.equal(*scores)
+
+
+@pytest.mark.parametrize(("max_keys", "topk"), [(64, 8), (32_832, 2048)])
+def test_engines_reserve_the_scratch_memory_that_it_takes(device, max_keys, topk):
+    batch = make_batch([(3, 64)], device)
+    batch = batch._replace(block_table=batch.block_table[:, :1].repeat(1, max_keys // 64))
+
+    def select():
+        picked = indexer_topk(*batch, topk, max_keys=max_keys, backend="triton")
+        gc.collect()  # the interpreter keeps a launch's arguments in a cycle
+        return picked
+
+    assert 3 * 4 * max_keys < scratch_bytes(select)[0] <= selection_scratch_bytes(3, max_keys)
