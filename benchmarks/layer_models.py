@@ -75,8 +75,6 @@ def checkpoint(release: str, layers: int, drafts: bool) -> Path:
 
 def set_up_engine(release: str) -> None:
     """Both GLM-5.3-Flash models then skip their mHC, linear attention and MLPs."""
-    # vLLM would import itself again to inspect the model, only to keep CUDA uninitialised.
-    resolve_name("vllm.model_executor.models.registry")._run_in_subprocess = lambda run: run()
     if release == GLM_53:
         for model in _GLM_53_CLASSES:
             resolve_name(model).forward = _sparse_attention_alone

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks import layer_models, layer_steps
+from benchmarks.harness import OURS
 from benchmarks.layer_models import GLM_53, MODELS
 from benchmarks.stepping import LONGEST_ANSWER
 from shared_ops.runtime.devices import gpu_of
@@ -26,7 +27,7 @@ from testbed.logprobs import Answer, random_prompts
 from testbed.vllm_engine import Engine
 from vllm_plugin.names import SPARSE_MLA_BACKEND
 
-OURS, RIVAL = "twinhull", "FLASHMLA_SPARSE"
+RIVAL = "FLASHMLA_SPARSE"
 GPU_BYTES = 24 * 2**30  # both engines, estimated: with four layers and drafts they peaked at 19 GiB
 
 _REQUESTS = 32
