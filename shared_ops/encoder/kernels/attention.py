@@ -10,7 +10,8 @@ for 72 or 80, where one would be 128.
 
 bfloat16 weights have float32's range, so they need no running maximum to stay finite. With
 FIXED_PEAK, a row's peak is that of its first keys, which spares the loop a quarter of its
-instructions. A tile in which a later logit is some 40 higher is done again with a running peak.
+instructions. A tile in which a later logit is some 40 higher, or a weighted sum of values is not
+finite, is done again with a running peak.
 
 With a window, a tile of queries loads only the keys that some of them see, and masks the rest.
 """
@@ -86,7 +87,7 @@ def _attend_tile(
 ):  # fmt: skip
     """Up to BLOCK_Q queries over their segment's keys. Returns each row's sum of weights.
 
-    `queries` counts to the segment's end.
+    `queries` counts to the segment's end. With FIXED_PEAK, a row that overflowed gets NaN.
     """
     dtype: tl.constexpr = q_ptr.dtype.element_ty
     q = _load_heads(q_ptr, q_stride, queries, BLOCK_Q, MAIN, REST, D)
@@ -146,6 +147,10 @@ def _attend_tile(
     _store(out_ptr, out_stride, queries, sum_main * inverse, 0, D)
     if REST:
         _store(out_ptr, out_stride, queries, sum_rest * inverse, MAIN, D)
+    if FIXED_PEAK:
+        total += tl.sum(sum_main * 0.0, 1)
+        if REST:
+            total += tl.sum(sum_rest * 0.0, 1)
     return total
 
 
@@ -203,7 +208,7 @@ def encoder_attend(
             q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, end - row, keys,
             scale, left, right, sinks_ptr, D, MAIN, REST, BLOCK_Q, BLOCK_K, FIXED_PEAK,
         )  # fmt: skip
-        if FIXED_PEAK and tl.max(tl.where(total > _LARGEST_TOTAL, 1, 0)) > 0:
+        if FIXED_PEAK and tl.max(tl.where(total <= _LARGEST_TOTAL, 0, 1)) > 0:
             # With the same tiles, the compiler would spill their addresses to keep them for this.
             _attend_tile(
                 q_ptr, k_ptr, v_ptr, out_ptr, q_stride, k_stride, v_stride, out_stride, end - row,

@@ -43,6 +43,16 @@ def test_heads_are_covered_without_padding_to_a_power_of_two():
     assert all(sum(split_head(d)) >= d for d in range(1, 257))
 
 
+@pytest.mark.parametrize("column", [0, 79], ids=["main", "rest"])
+def test_a_huge_value_under_a_logit_above_the_first_keys(device, column):
+    """Against a fixed peak its weight is e³⁰, and their product is past float32's range."""
+    q, k, v = random_qkv(20, 1, 80, device, torch.bfloat16, keys=400)
+    q[:], k[:] = 0, 0
+    q[:, 0, 0], k[-1, 0, 0], v[-1, 0, column] = 1, 30, 1e30
+    out = encoder_attention(q[None], k[None], v[None], scale=1.0, backend="triton")[0]
+    torch.testing.assert_close(out, v[-1:].expand_as(out))
+
+
 @pytest.mark.slow
 def test_many_empty_segments(device):
     lengths = ([0] * 14 + [20]) * 9
