@@ -104,9 +104,9 @@ class SglangServer(Server):
     def flush_cache(self):
         self.request("/flush_cache?timeout=60").raise_for_status()
 
-    def retracted_requests(self):
-        """Whether the scheduler has preempted a request for lack of cache."""
-        return "Retract requests" in self.log()
+    def retractions(self):
+        """How often the scheduler has preempted requests for lack of cache."""
+        return self.log().count("Retract requests")
 
     def replayed_graphs(self):
         """Whether every logged decode step was a CUDA graph's replay."""

@@ -69,7 +69,7 @@ def test_retracted_requests_resume(server):
     needs_another_page = reference.prompts()[1]
     for answer in server.generate([needs_another_page] * 4, reference.NEW_TOKENS):
         reference.assert_matches(answer)
-    assert server.retracted_requests()
+    assert server.retractions()
 
 
 def test_a_picture(server):

@@ -63,7 +63,7 @@ class TestOneRank:
 
     def test_preempted_requests_resume(self, server):
         answers = server.generate(random_prompts([40] * 10, vocab_size=256), 40)
-        assert server.retracted_requests()
+        assert server.retractions()
         jet.assert_follows_the_formulas(answers, jet.TINY)
 
     def test_the_profiler_writes_a_trace(self, server, tmp_path):

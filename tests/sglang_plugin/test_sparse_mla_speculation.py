@@ -11,7 +11,7 @@ from testbed.cases.sparse_mla import FAMILIES
 from testbed.sglang_interpreted import REPLAY_GRAPHS, InterpretedServer
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin.test_sparse_mla import FLAGS, FLOAT32, FP8_CACHE, backends_of
-from tests.support.load import run_load
+from tests.support.load import crowd_until_preempted, run_load
 from tests.support.older_gpu import KERNEL_BACKENDS
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def test_mtp_matches_transformers_in_replayed_steps_and_holds_under_load():
                 assert f"{batch} {phase} {sglang_graphs.REPLAYED}" in server.log()
         jobs = [(prompt, count) for prompt in mtp.prompts(family) for count in (1, 5, 12)]
         run_load(server, jobs, rounds=2)
-        assert server.retracted_requests()
+        crowd_until_preempted(server, jobs[-1], server.retractions, clients=12)
 
 
 @on_cpu

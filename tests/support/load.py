@@ -17,6 +17,7 @@ CLIENTS = 32
 ROUNDS = int(os.environ.get("TWINHULL_TEST_LOAD_ROUNDS", "4"))  # a hundred or so for a soak
 HANG_UP_SHARE = 0.25
 ABANDONED_TOKENS = 48
+MOST_CROWDS = 10
 ALLOWED_GROWTH_BYTES = 16 * 2**20  # of all the server's processes, in the second half
 
 
@@ -70,6 +71,23 @@ def run_load(server, jobs, tolerance=1e-3, rounds=ROUNDS):
     growth = report.memory_bytes[-1] - max(report.memory_bytes[: (rounds + 1) // 2])
     assert growth <= ALLOWED_GROWTH_BYTES, f"memory has not levelled off: {report.memory_bytes}"
     return report
+
+
+def crowd_until_preempted(server, job, preemptions, clients=CLIENTS, tolerance=1e-3):
+    """Asserts that copies of `job` preempt each other, and that each gives its answer alone.
+
+    The engines admit only prompts that fit, so `job` must need another page while it decodes.
+    How far the copies overlap is up to the machine: they are sent until `preemptions()` rises.
+    """
+    alone, before = server.complete(*job), preemptions()
+    with ThreadPoolExecutor(clients) as threads:
+        for _ in range(MOST_CROWDS):
+            for answer in threads.map(lambda _: server.complete(*job), range(clients)):
+                assert _difference(answer, alone) <= tolerance
+            if preemptions() > before:
+                print(f"{preemptions() - before:.0f} preemptions")
+                return
+    raise AssertionError("no request was preempted")
 
 
 def _difference(answer, alone):

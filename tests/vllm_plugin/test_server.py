@@ -9,7 +9,7 @@ from testbed.cases import jet_nemotron
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases.sparse_mla import checkpoint
 from testbed.vllm_engine import FORKED_SERVER, ON_GPU, serve
-from tests.support.load import mixed_jobs, run_load
+from tests.support.load import CLIENTS, crowd_until_preempted, mixed_jobs, run_load
 from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="it needs float32")]
@@ -25,8 +25,11 @@ def metric(server, name, engine=r"\d+"):
     return sum(map(float, values))
 
 
-def assert_was_short_of_cache_and_holds_none(server):
-    assert metric(server, "num_preemptions_total") > 0
+def assert_survives_preemption(server, job, clients=CLIENTS):
+    crowd_until_preempted(server, job, lambda: metric(server, "num_preemptions_total"), clients)
+
+
+def assert_holds_no_cache(server):
     deadline = time.monotonic() + 60
     while metric(server, "kv_cache_usage_perc") or metric(server, "num_requests_running"):
         assert time.monotonic() < deadline, "an abandoned request still holds its cache"
@@ -57,13 +60,16 @@ def test_sparse_mla_under_load():
         checkpoint(FAMILY), *flags, "--max-num-batched-tokens", 64, **FORKED_SERVER
     ) as server:
         run_load(server, reference.jobs(FAMILY))
-        assert_was_short_of_cache_and_holds_none(server)
+        assert_survives_preemption(server, (reference.prompts(FAMILY)[-1], reference.NEW_TOKENS))
+        assert_holds_no_cache(server)
         assert server.usage() >= RAN_ON_REFERENCE
 
 
 def test_jet_nemotron_under_load():
     flags = ["--num-gpu-blocks-override", 64, "--max-model-len", 256]
     with serve(jet_nemotron.TINY, *flags, **FORKED_SERVER) as server:
-        run_load(server, mixed_jobs(jet_nemotron.config_dict()["vocab_size"]))
-        assert_was_short_of_cache_and_holds_none(server)
+        jobs = mixed_jobs(jet_nemotron.config_dict()["vocab_size"])
+        run_load(server, jobs)
+        assert_survives_preemption(server, (jobs[0][0][:56], 16))
+        assert_holds_no_cache(server)
         assert ("jet_core", "reference") in server.usage()

@@ -10,7 +10,7 @@ from testbed.cases import sparse_mla_mtp as mtp
 from testbed.cases.sparse_mla import FAMILIES
 from testbed.vllm_engine import ON_GPU, Engine, serve
 from tests.support.load import run_load
-from tests.vllm_plugin.test_server import assert_was_short_of_cache_and_holds_none, metric
+from tests.vllm_plugin.test_server import assert_holds_no_cache, assert_survives_preemption, metric
 from tests.vllm_plugin.test_sparse_mla import BACKEND, RAN_ON_REFERENCE, cache_rows
 from tests.vllm_plugin.test_sparse_mla_gpu import assert_ran_in_graphs
 
@@ -85,9 +85,10 @@ def test_mtp_on_two_data_parallel_ranks_idle_and_under_load():
         assert "Local/global number of experts: 4/8" in server.log()
         counts = (f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
         mtp.assert_some_drafts_accepted(*(metric(server, name) for name in counts))
+        assert_survives_preemption(server, (mtp.prompts(family)[-1], 12), clients=12)
         server.headers = {}
         run_load(server, [(p, count) for p in mtp.prompts(family) for count in (2, 6)], rounds=2)
-        assert_was_short_of_cache_and_holds_none(server)
+        assert_holds_no_cache(server)
         assert server.usage() >= RAN_ON_REFERENCE
 
 
