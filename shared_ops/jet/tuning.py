@@ -1,7 +1,8 @@
 """Tile sizes for the Jet kernels, from the GPU and the layer's shape but never the token count.
 
 Each was chosen on an H100 with a row of `benchmarks/jet_kernels.py`, in bf16 at Jet-Nemotron 2B's
-widths. Other GPUs take the same sizes, cut to fit their shared memory, and have not run them.
+widths. Other GPUs take the same sizes, cut to fit their shared memory. Their code has been timed
+on the H100 only.
 """
 
 from typing import Any, NamedTuple

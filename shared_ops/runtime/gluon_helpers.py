@@ -1,11 +1,16 @@
-"""Gluon device functions that the sm90 kernels of several operators use."""
+"""The layouts and Gluon device functions that the sm90 kernels of several operators use."""
 
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.language.extra.cuda import gdc_wait
 
 from shared_ops.runtime.gluon_compat import barrier
+
+THREADS = gl.constexpr(128)  # of a warpgroup
+FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a value for each of them
+VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # in shared memory
 
 _LAUNCH_DEPENDENTS = gl.constexpr("griddepcontrol.launch_dependents; mov.b32 $0, 0;")
 _FROM_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
@@ -24,6 +29,13 @@ def before_specializing():
     Triton 3.6 hands its arguments over through shared memory that slower warps may still be
     reading, such as the result of a reduction.
     """
+    barrier()
+
+
+@gluon.jit
+def fence_and_sync():
+    """Make all warps' writes to shared memory visible to the tensor cores and to TMA."""
+    fence_async_shared()
     barrier()
 
 

@@ -65,18 +65,18 @@ class SharedGathers:
         return call.of_tokens(groups * self._grouping.tokens, len(call.q))
 
     def _run_groups(self, call: AttentionCall, groups: int) -> None:
-        """In equal parts that take turns with the scratch memory. No groups only compile."""
+        """In equal pieces that reuse one scratch buffer. With no groups, it only compiles."""
         size, indices = self._grouping.tokens, call.cache.indices
         capacity = min(self._grouping.longest_union(call.columns), MOST_COLUMNS)
         capacity = round_up(capacity, UNION_GRANULE.value)
-        parts = max(1, cdiv(groups, MOST_UNION_BYTES // (2 * capacity * indices.itemsize)))
-        most = cdiv(groups, parts)
+        pieces = max(1, cdiv(groups, MOST_UNION_BYTES // (2 * capacity * indices.itemsize)))
+        most = cdiv(groups, pieces)
         least_overlap = self._grouping.least_overlap(most, gpu_of(indices.device))
         rows, lengths = indices.new_empty((most, 2, capacity)), indices.new_empty(most)
         overlaps = call.lse.new_empty(SAMPLED_TOKENS.value)
         unions = call.cache._replace(indices=rows[:, 1], lengths=lengths)
-        for part in range(parts):
-            first, end = groups * part // parts, groups * (part + 1) // parts
+        for piece in range(pieces):
+            first, end = groups * piece // pieces, groups * (piece + 1) // pieces
             # `batch_invariant` keeps the columns from being split.
             alone = call.of_tokens(first * size, end * size)._replace(batch_invariant=True)
             cache, (tokens, heads) = kernel_cache(*alone.cache), alone.lse.shape
@@ -90,9 +90,10 @@ class SharedGathers:
 
 
 def _sampled_span(tokens: int) -> int:
-    """The count that makes the sampled tokens even, so that the next is in the same group.
+    """The token count to give `sparse_mla_overlap`, so that it samples even tokens only.
 
-    Otherwise every sample may fall on a border between runs of tokens that share.
+    It compares each with the next, which is then in the same group. Otherwise every pair may
+    straddle two runs of tokens that share.
     """
     whole = tokens - tokens % (2 * SAMPLED_TOKENS.value)
     return whole + 1 if whole else tokens

@@ -97,6 +97,10 @@ def hopper_tiling(heads: int, scaled: bool) -> Tiling:
     )
 
 
+def _paired_tiling(heads: int) -> Tiling:
+    return Tiling(8 if heads <= 8 else 16, 64, 4, 1, 2)
+
+
 def long_batch_tiling(heads: int, scaled: bool) -> Tiling | None:
     """While one token starts, ends or waits, another computes.
 
@@ -107,7 +111,7 @@ def long_batch_tiling(heads: int, scaled: bool) -> Tiling | None:
         return None
     if heads > 32:
         return hopper_tiling(heads, scaled)._replace(jobs=16)
-    return Tiling(8 if heads <= 8 else 16, 64, 4, 1, 2)
+    return _paired_tiling(heads)
 
 
 def hopper_programs(jobs: int, tiling: Tiling, capacity: int) -> int:
@@ -186,8 +190,8 @@ def ampere_grouping(gpu: Gpu, heads: int) -> Grouping | None:
 
 def hopper_grouping(heads: int) -> Grouping | None:
     """Pairs of tokens with 32 heads gained 11% at 80% overlap, but lost up to 4% without."""
-    alone = long_batch_tiling(heads, False)
-    if heads > 16 or alone is None:
+    if heads > 16:
         return None
+    alone = _paired_tiling(heads)
     break_even = {8: 3.8, 16: 2.15}[alone.heads]
     return Grouping(64 // alone.heads, hopper_tiling(64, False), alone, break_even)

@@ -15,13 +15,15 @@ from triton.experimental.gluon import language as gl
 from shared_ops.encoder.kernels.common import UNSPECIALIZED, either_malformed, fill_with_nan
 from shared_ops.encoder.kernels.hopper_consumer import QUERIES, consume
 from shared_ops.encoder.kernels.hopper_producer import Rings, Source, produce
-from shared_ops.encoder.kernels.hopper_ring import THREADS, new_ring
+from shared_ops.encoder.kernels.hopper_ring import new_ring
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import before_specializing
+from shared_ops.runtime.gluon_helpers import (
+    FLAT_LAYOUT,
+    THREADS,
+    VECTOR_LAYOUT,
+    before_specializing,
+)
 from shared_ops.runtime.triton_helpers import LOG2_E
-
-_HEADERS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit(**UNSPECIALIZED)
@@ -37,7 +39,7 @@ def hopper_encoder_attend(
 ):  # fmt: skip
     """Its arguments are those of the portable `encoder_attend`, with strides in 16 bytes."""
     if q_offsets_ptr is not None:
-        lanes = gl.arange(0, 512, _FLAT)
+        lanes = gl.arange(0, 512, FLAT_LAYOUT)
         if either_malformed(q_offsets_ptr, k_offsets_ptr, segments, queries, keys, lanes):
             fill_with_nan(out_ptr, queries.to(gl.int64) * (HEADS * D), lanes)
             return
@@ -49,7 +51,7 @@ def hopper_encoder_attend(
         new_ring(dtype, Q_STAGES, QUERIES, MAIN, REST, THREADS + 1, 1),  # the header arrives too
         new_ring(dtype, STAGES, BLOCK_K, MAIN, REST, THREADS, CONSUMERS),
         new_ring(dtype, STAGES, BLOCK_K, MAIN, REST, THREADS, CONSUMERS),
-        gl.allocate_shared_memory(gl.int64, [Q_STAGES * FIELDS, 1], _HEADERS),
+        gl.allocate_shared_memory(gl.int64, [Q_STAGES * FIELDS, 1], VECTOR_LAYOUT),
     )
     q = Source(q_ptr, q_batch_stride, q_row_stride, q_head_stride)
     k = Source(k_ptr, k_batch_stride, k_row_stride, k_head_stride)

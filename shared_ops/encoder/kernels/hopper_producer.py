@@ -10,13 +10,13 @@ from triton.experimental.gluon import language as gl
 
 from shared_ops.encoder.kernels.common import clamped_offset, window_keys
 from shared_ops.encoder.kernels.hopper_ring import fill
+from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT
 from shared_ops.runtime.pipeline import acquire, commit_stores
 
 # A header's fields: the first row of `out` as [tokens · heads, D], the queries left in the
 # segment, the job's keys and, only with a window, the origin of `window_keys`.
 OUT_ROW, ROWS, KEYS, ORIGIN = (gl.constexpr(field) for field in range(4))
 NO_MORE_JOBS = gl.constexpr(-1)  # in place of KEYS
-_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Source(NamedTuple):
@@ -36,7 +36,7 @@ class Rings(NamedTuple):
 @gluon.jit
 def read_header(rings, stage, FIELD: gl.constexpr):
     FIELDS: gl.constexpr = rings.headers.shape[0] // rings.q.main.shape[0]
-    return gl.sum(rings.headers.index(FIELDS * stage + FIELD).load(_SCALAR), 0)
+    return gl.sum(rings.headers.index(FIELDS * stage + FIELD).load(FLAT_LAYOUT), 0)
 
 
 @gluon.jit
@@ -56,7 +56,7 @@ def _post_queries(rings, step, q, start, header, D: gl.constexpr):
     FIELDS: gl.constexpr = rings.headers.shape[0] // rings.q.main.shape[0]
     stage = acquire(rings.q.pipeline, step)
     for field in gl.static_range(FIELDS):
-        value = gl.zeros([1], gl.int64, _SCALAR) + header[field]
+        value = gl.zeros([1], gl.int64, FLAT_LAYOUT) + header[field]
         rings.headers.index(FIELDS * stage + field).store(value)
     fill(rings.q, stage, q.ptr, start, q.row_stride, header[ROWS], D)
     commit_stores(rings.q.pipeline, stage)

@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from shared_ops.runtime.gluon_compat import async_load
+from shared_ops.runtime.gluon_helpers import pinned
 from shared_ops.runtime.pipeline import commit_copies, new_pipeline
 
-THREADS = gl.constexpr(128)  # in a warpgroup
 UNIT = gl.constexpr(8)  # strides count 16 bytes
 
 
@@ -41,12 +41,6 @@ def new_ring(
 
 
 @gluon.jit
-def _unknown(x):
-    """Keeps the compiler from computing addresses ahead of the loop, and then spilling them."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
-
-
-@gluon.jit
 def _copy(tile, ptr, stride, rows, FIRST: gl.constexpr, D: gl.constexpr):
     layout: gl.constexpr = row_layout(tile.shape[1])
     row = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
@@ -58,7 +52,7 @@ def _copy(tile, ptr, stride, rows, FIRST: gl.constexpr, D: gl.constexpr):
 @gluon.jit
 def fill(ring, stage, ptr, start, stride, rows, D: gl.constexpr):
     """Start copying `rows` rows of D columns, padded with zeros. Each thread arrives when done."""
-    ptr, stride, rows = ptr + start * UNIT, _unknown(stride) * UNIT, _unknown(rows)
+    ptr, stride, rows = ptr + start * UNIT, pinned(stride) * UNIT, pinned(rows)
     _copy(ring.main.index(stage), ptr, stride, rows, 0, D)
     if ring.main.shape[2] < D:
         _copy(ring.rest.index(stage), ptr, stride, rows, ring.main.shape[2], D)

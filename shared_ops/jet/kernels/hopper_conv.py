@@ -2,14 +2,13 @@
 
 A program keeps the features of 128 tokens in its registers, and streams the weight through shared
 memory, 32 channels at a time. The weight's rows are reordered on their way in, so that a thread's
-fragment of the accumulator holds all the taps of eight neighboustages channels.
+fragment of the accumulator holds all the taps of eight neighbouring channels.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
-    fence_async_shared,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -17,7 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from shared_ops.jet.kernels.common import silu
 from shared_ops.jet.kernels.conv import input_rows
 from shared_ops.jet.kernels.hopper_common import batch_kernel, is_malformed
-from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_compat import async_load
+from shared_ops.runtime.gluon_helpers import fence_and_sync
 
 _SIDE = gl.constexpr(128)  # tokens, rows of the weight, and features, in one product
 _W = gl.constexpr(4)
@@ -107,8 +107,7 @@ def hopper_convolve(
         for i in gl.static_range(R // _SIDE):
             step = block * depth + i
             async_copy.wait_group(_AHEAD - 1)
-            fence_async_shared()
-            barrier()
+            fence_and_sync()
             tile = stages.index(step % _STAGES).permute((1, 0))
             product = warpgroup_mma(hidden[i], tile, product, use_acc=i > 0, is_async=True)
             _fetch(stages, weight, step + _AHEAD, blocks * depth, R)

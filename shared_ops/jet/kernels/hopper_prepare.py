@@ -7,18 +7,13 @@ conversions, and let every load start at once. The scratch holds reads, writes, 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from shared_ops.jet.kernels.chunked import chunk_place, decay_exponent
 from shared_ops.jet.kernels.common import gates, inverse_length, silu
 from shared_ops.jet.kernels.hopper_common import (
     SQUARE,
     TILE,
-    VECTOR,
     batch_kernel,
     key_columns,
     new_tiles,
@@ -26,6 +21,7 @@ from shared_ops.jet.kernels.hopper_common import (
     tile_rows,
 )
 from shared_ops.runtime.gluon_compat import barrier
+from shared_ops.runtime.gluon_helpers import VECTOR_LAYOUT, fence_and_sync
 
 _LANES = gl.constexpr(4)  # to a row, in both key tiles, so that they share a layout
 _IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
@@ -34,13 +30,6 @@ _IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 @gluon.jit
 def _add(a, b):
     return a + b
-
-
-@gluon.jit
-def _fence_for_wgmma():
-    """Make this warpgroup's stores to shared memory visible to its tensor cores."""
-    fence_async_shared()
-    barrier()
 
 
 @gluon.jit
@@ -91,7 +80,7 @@ def _invert(lower, apart, squares):
     for level in gl.static_range(1, 7):
         barrier()
         squares.index(1).store(inverse)
-        _fence_for_wgmma()
+        fence_and_sync()
         if level < 6:
             left = operand(inverse, gl.float16, zeros)
             coupling = warpgroup_mma(left, squares.index(0), zeros, use_acc=False)
@@ -125,7 +114,7 @@ def hopper_prepare_chunks(
     for i in gl.static_range(KEY_TILES):
         tiles += (new_tiles(dtype, 2, BLOCK_K >> i),)
     squares = new_tiles(gl.float16, 2, TILE)
-    vectors = gl.allocate_shared_memory(gl.float32, [2, TILE], VECTOR)
+    vectors = gl.allocate_shared_memory(gl.float32, [2, TILE], VECTOR_LAYOUT)
     running, strengths = vectors.index(0), vectors.index(1)
 
     t = gl.arange(0, TILE, _IN_EVERY_WARP)
@@ -156,7 +145,7 @@ def hopper_prepare_chunks(
     for i in gl.static_range(KEY_TILES):
         tiles[i].index(1).store(queries[i].to(dtype))
         _store(scratch + key_columns(i, BLOCK_K)[0], stride, count, queries[i] * gamma, _LANES)
-    _fence_for_wgmma()
+    fence_and_sync()
     key_products, query_products = _against_keys(tiles, 0), _against_keys(tiles, 1)
 
     down: gl.constexpr = gl.SliceLayout(1, SQUARE)

@@ -20,7 +20,6 @@ from shared_ops.jet.kernels.common import load_sequence
 from shared_ops.jet.kernels.hopper_common import (
     SQUARE,
     TILE,
-    VECTOR,
     batch_kernel,
     is_malformed,
     key_columns,
@@ -29,7 +28,12 @@ from shared_ops.jet.kernels.hopper_common import (
     tile_rows,
 )
 from shared_ops.runtime.gluon_compat import async_load
-from shared_ops.runtime.gluon_helpers import before_specializing
+from shared_ops.runtime.gluon_helpers import (
+    FLAT_LAYOUT,
+    THREADS,
+    VECTOR_LAYOUT,
+    before_specializing,
+)
 from shared_ops.runtime.pipeline import (
     acquire,
     commit_copies,
@@ -41,7 +45,6 @@ from shared_ops.runtime.pipeline import (
 
 _STAGES = gl.constexpr(4)
 _PRODUCER_REGISTERS = gl.constexpr(152)
-_FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Ring(NamedTuple):
@@ -88,7 +91,8 @@ def _produce(
                 queries, keys = key_columns(i, ring.keys[0].shape[2])
                 _copy(ring.queries[i].index(stage), row + queries, stride, left)
                 _copy(ring.keys[i].index(stage), row + keys, stride, left)
-            async_load(ring.gammas.index(stage), decays + first * HEADS + gl.arange(0, TILE, _FLAT))
+            gammas = ring.gammas.index(stage)
+            async_load(gammas, decays + first * HEADS + gl.arange(0, TILE, FLAT_LAYOUT))
             commit_copies(ring.pipeline, stage)
 
 
@@ -206,8 +210,8 @@ def hopper_scan_chunks(
         new_tiles(dtype, _STAGES, TILE),
         new_tiles(dtype, _STAGES, TILE),
         new_tiles(dtype, _STAGES, TILE),
-        gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], VECTOR),
-        new_pipeline(_STAGES, 128, 1),  # each of the producer's threads commits its copies
+        gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], VECTOR_LAYOUT),
+        new_pipeline(_STAGES, THREADS, 1),  # each of the producer's threads commits its copies
     )
     token, length = start.to(gl.int64), end - start
     state += slot * slot_stride + head * HEAD_STRIDE + first_row * ROW_STRIDE

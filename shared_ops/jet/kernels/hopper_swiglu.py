@@ -17,8 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from shared_ops.runtime.gluon_compat import barrier, tma_load, tma_store
-from shared_ops.runtime.gluon_helpers import before_specializing
+from shared_ops.runtime.gluon_compat import tma_load, tma_store
+from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT, before_specializing, fence_and_sync
 from shared_ops.runtime.pipeline import acquire, new_pipeline, release, stage_of, wait_full
 from shared_ops.runtime.triton_helpers import LOG2_E
 
@@ -28,7 +28,6 @@ TILE_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, 
 _STAGES = gl.constexpr(4)
 _BAND = gl.constexpr(16)  # tiles of tokens that pass over the weight together, in the L2 cache
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
-_FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 # 1 / (1 + 2ˣ), without the range checks of a division.
 _LOGISTIC = gl.constexpr("""{
 .reg .f32 power;
@@ -90,7 +89,7 @@ def _consume(
         for _ in range(DEPTH, HIDDEN, DEPTH):
             pending = _start_product(ring, step + 1, pending, INDEX, True)
             # A wait must name something, and naming the sums would wait for both products.
-            warpgroup_mma_wait(1, deps=[gl.zeros([256], gl.int32, _FLAT)])
+            warpgroup_mma_wait(1, deps=[gl.zeros([256], gl.int32, FLAT_LAYOUT)])
             release(ring.pipeline, stage_of(ring.pipeline, step))
             step += 1
         token, column = _place(tile, token_tiles, INNER)
@@ -104,8 +103,7 @@ def _consume(
             _LOGISTIC, "=f,f", [gate * -LOG2_E], gl.float32, True, 1
         )
         staging.store((gate * sigmoid * up).to(staging.dtype))
-        fence_async_shared()
-        barrier()
+        fence_and_sync()
         tma_store(out, [token + INDEX * TOKENS, column], staging)
     tma.store_wait(0)
 

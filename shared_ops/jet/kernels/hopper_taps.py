@@ -8,7 +8,6 @@ L1 for the state that it has in flight.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -16,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from shared_ops.jet.kernels.common import silu
 from shared_ops.jet.kernels.hopper_common import batch_kernel, operand
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import let_next_kernel_start
+from shared_ops.runtime.gluon_helpers import fence_and_sync, let_next_kernel_start
 
 _DEPTH = gl.constexpr(128)
 _WEIGHT = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 8, 4], [8, 1, 1], [2, 1, 0]))
@@ -93,8 +92,7 @@ def hopper_generate_taps(
     for first in range(0, tokens, BLOCK_T):
         for i in gl.static_range(count):
             staged.index(i).store(_interleave(_activate(upcoming[i])))
-        fence_async_shared()
-        barrier()
+        fence_and_sync()
         upcoming = _load_features(features, first + BLOCK_T, tokens, stride, R, BLOCK_T)
         total = zeros
         for i in gl.static_range(count):

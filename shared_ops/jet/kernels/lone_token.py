@@ -30,10 +30,10 @@ def project_rows(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """ROWS rows of the weight. With GATED, they are a gate's and an up projection's in turns."""
-    parts: tl.constexpr = 2 if GATED else 1
-    first = tl.program_id(0) * (ROWS // parts)
-    output, row = first + tl.arange(0, ROWS // parts), tl.arange(0, ROWS)[:, None]
-    row = tl.minimum(first + row // parts, OUTPUTS - 1) + row % parts * OUTPUTS
+    each: tl.constexpr = 2 if GATED else 1  # rows for one output
+    first = tl.program_id(0) * (ROWS // each)
+    output, row = first + tl.arange(0, ROWS // each), tl.arange(0, ROWS)[:, None]
+    row = tl.minimum(first + row // each, OUTPUTS - 1) + row % each * OUTPUTS
     tiles = _load_tiles(weight + row.to(tl.int64) * weight_stride, INPUTS, BLOCK, ONCE=True)
     if norm_weight is not None:
         scales = _load_tiles(norm_weight, INPUTS, BLOCK)

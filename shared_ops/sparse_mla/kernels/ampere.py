@@ -3,6 +3,10 @@
 The portable kernel is bound by shared memory, from which every warp reads all the queries in every
 step. Here they stay in registers: two of the eight warps take a quarter of each row, in both
 products, and the quarters' logits are summed through shared memory.
+
+A step is 32 rows, gathered with cp.async as one commit group. It first refills the stage that the
+step before has spent, past the last column with zeros, so that every wait counts as many groups.
+Then come the quarters' logits, the online softmax and the weighted sum, with a barrier before each.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +30,7 @@ from shared_ops.sparse_mla.kernels.results import LOWEST_LOGIT, finish_softmax, 
 
 _ROWS = gl.constexpr(32)  # of a step
 _SCAN = gl.constexpr(2048)
-_PARTS = gl.constexpr(4)  # of a row: the first axis of most tiles
+_QUARTERS = gl.constexpr(4)  # of a row: the first axis of most tiles
 
 _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 2], [1, 16, 8]))
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, _PRODUCT.value, 2))
@@ -39,16 +43,16 @@ _FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 
 
 class Buffers(NamedTuple):
-    latents: Any  # [stages] of [parts, rows, 128]
-    ropes: Any  # [stages] of [parts, rows, 16]
-    logits: Any  # [parts, heads, rows]
+    latents: Any  # [stages] of [quarters, rows, 128]
+    ropes: Any  # [stages] of [quarters, rows, 16]
+    logits: Any  # [quarters, heads, rows]
     weights: Any  # [heads, rows]
     factors: Any  # [heads]: a step's decay, and at last the output's factor
 
 
 @gluon.constexpr_function
 def _softmax_layout(heads):
-    """A thread holds all the parts of its logits, and a warp all the logits of its heads."""
+    """A thread holds all the quarters of its logits, and a warp all the logits of its heads."""
     per_warp = heads // 8
     return gl.BlockedLayout([4, 1, per_warp], [1, per_warp, 32 // per_warp], [1, 8, 1], [2, 1, 0])
 
@@ -63,16 +67,16 @@ def _new_buffers(dtype: gl.constexpr, BLOCK_H: gl.constexpr, STAGES: gl.constexp
     return Buffers(
         gl.allocate_shared_memory(
             dtype,
-            [STAGES, _PARTS, _ROWS, LATENT // _PARTS],
+            [STAGES, _QUARTERS, _ROWS, LATENT // _QUARTERS],
             gl.SwizzledSharedLayout(8, 1, 8, [2, 1, 0]),
         ),
         gl.allocate_shared_memory(
             dtype,
-            [STAGES, _PARTS, _ROWS, ROPE // _PARTS],
+            [STAGES, _QUARTERS, _ROWS, ROPE // _QUARTERS],
             gl.SwizzledSharedLayout(8, 4, 2, [2, 1, 0]),
         ),
         gl.allocate_shared_memory(
-            gl.float32, [_PARTS, BLOCK_H, _ROWS], gl.SwizzledSharedLayout(8, 1, 4, [2, 1, 0])
+            gl.float32, [_QUARTERS, BLOCK_H, _ROWS], gl.SwizzledSharedLayout(8, 1, 4, [2, 1, 0])
         ),
         gl.allocate_shared_memory(
             dtype, [BLOCK_H, _ROWS], gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
@@ -89,11 +93,11 @@ def _across(values, layout: gl.constexpr):
 
 @gluon.jit
 def _dims(WIDTH: gl.constexpr, layout: gl.constexpr):
-    """0 to WIDTH, as [parts, 1, WIDTH / parts]."""
+    """0 to WIDTH, as [quarters, 1, WIDTH / quarters]."""
     flat: gl.constexpr = gl.SliceLayout(1, layout)
-    part = gl.arange(0, _PARTS, gl.SliceLayout(1, flat))[:, None]
-    within = gl.arange(0, WIDTH // _PARTS, gl.SliceLayout(0, flat))[None, :]
-    return (part * (WIDTH // _PARTS) + within)[:, None, :]
+    quarter = gl.arange(0, _QUARTERS, gl.SliceLayout(1, flat))[:, None]
+    within = gl.arange(0, WIDTH // _QUARTERS, gl.SliceLayout(0, flat))[None, :]
+    return (quarter * (WIDTH // _QUARTERS) + within)[:, None, :]
 
 
 @gluon.jit
@@ -136,7 +140,7 @@ def _marks_of(cache, columns, step, layout: gl.constexpr, GROUP: gl.constexpr):
 
 @gluon.jit
 def _copy(tile, rows, FIRST: gl.constexpr, layout: gl.constexpr):
-    sources = _across(rows.start, layout) + FIRST + _dims(_PARTS * tile.shape[2], layout)
+    sources = _across(rows.start, layout) + FIRST + _dims(_QUARTERS * tile.shape[2], layout)
     async_load(tile, sources, _across(rows.valid, layout), cache_modifier=".cg")
 
 
@@ -152,7 +156,7 @@ def _start_gathering(buffers, stage, cache, slots, HAS_ROPE: gl.constexpr):
 
 @gluon.jit
 def _partial_logits(q, buffers, stage):
-    logits = gl.zeros([_PARTS, q[0].shape[1], _ROWS], gl.float32, _PRODUCT)
+    logits = gl.zeros([_QUARTERS, q[0].shape[1], _ROWS], gl.float32, _PRODUCT)
     logits = mma_v2(q[0], buffers.latents.index(stage).permute((0, 2, 1)).load(_RIGHT), logits)
     if len(q) > 1:
         logits = mma_v2(q[1], buffers.ropes.index(stage).permute((0, 2, 1)).load(_RIGHT), logits)
@@ -167,7 +171,7 @@ def _factors(buffers):
 @gluon.jit
 def _accumulate(sums, buffers, stage):
     weights = buffers.weights.load(gl.SliceLayout(0, _LEFT))[None, :, :]
-    weights = weights.broadcast_to([_PARTS, sums.shape[1], _ROWS])
+    weights = weights.broadcast_to([_QUARTERS, sums.shape[1], _ROWS])
     return mma_v2(weights, buffers.latents.index(stage).load(_RIGHT), sums * _factors(buffers))
 
 
@@ -178,7 +182,7 @@ def _attend(cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP: g
     # With a stage to spare, the next step's first product runs beside this step's softmax.
     AHEAD: gl.constexpr = STAGES > 2
     HAS_ROPE: gl.constexpr = len(q) > 1
-    all_parts: gl.constexpr = _softmax_layout(top.shape[0])
+    all_quarters: gl.constexpr = _softmax_layout(top.shape[0])
     per_row: gl.constexpr = gl.SliceLayout(0, totals.type.layout)
     first_slots = ()
     for early in gl.static_range(STAGES):
@@ -194,14 +198,14 @@ def _attend(cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP: g
         buffers.logits.store(_partial_logits(q, buffers, 0))
     for step in range(steps):
         following = gl.where(stage == STAGES - 1, 0, stage + 1)
-        barrier()
+        barrier()  # every warp has left the spent stage
         _start_gathering(buffers, spent, cache, slots, HAS_ROPE)
         async_copy.wait_group(STAGES - 2 if AHEAD else STAGES - 1)
         barrier()
         if not AHEAD:
             buffers.logits.store(_partial_logits(q, buffers, stage))
             barrier()
-        logits = gl.sum(buffers.logits.load(all_parts), 0) * scale
+        logits = gl.sum(buffers.logits.load(all_quarters), 0) * scale
         if AHEAD:
             next_logits = _partial_logits(q, buffers, following)
         slots = _slots_of(columns, step + STAGES, _SLOTS)
@@ -220,7 +224,7 @@ def _attend(cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP: g
             buffers.logits.store(next_logits)
         sums = _accumulate(sums, buffers, stage)
         stage, spent = following, stage
-    async_copy.wait_group(0)
+    async_copy.wait_group(0)  # a second cache, or the output, reuses the stages
     barrier()
     return sums, top, totals, steps > 0
 
@@ -242,7 +246,7 @@ def sparse_mla_ampere(
     scale, bits = sm_scale * LOG2_E, token_bits(results, head, GROUP)
     top = gl.full([BLOCK_H], LOWEST_LOGIT, gl.float32, head.type.layout)
     totals = gl.zeros([BLOCK_H, _ROWS], gl.float32, summed)  # summed over the rows at the end
-    sums = gl.zeros([_PARTS, BLOCK_H, LATENT // _PARTS], gl.float32, _PRODUCT)
+    sums = gl.zeros([_QUARTERS, BLOCK_H, LATENT // _QUARTERS], gl.float32, _PRODUCT)
 
     sums, top, totals, has_rows = _attend(
         cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP

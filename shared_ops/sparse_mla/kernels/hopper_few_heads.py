@@ -7,14 +7,10 @@ consumer warpgroup runs the online softmax, while the producer gathers the next 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import before_specializing
+from shared_ops.runtime.gluon_helpers import before_specializing, fence_and_sync
 from shared_ops.runtime.pipeline import release, stage_of
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.common import job_place
@@ -120,8 +116,7 @@ def _attend(queries, q_rope, ring, steps, scale, HAS_ROPE: gl.constexpr, ROW_SCA
             operand = ring.ropes.index(stage).slice(0, heads).permute((1, 0))
             operand.store(weights.to(queries.dtype))
         sums = (sums[0] * decay, sums[1] * decay, sums[2] * decay, sums[3] * decay)
-        fence_async_shared()
-        barrier()
+        fence_and_sync()
         pending = ()
         for tile in gl.static_range(TILES):
             values = tile_of(ring, step, tile).permute((1, 0))

@@ -11,10 +11,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import let_next_kernel_start, pinned, prefetch, uniform
+from shared_ops.runtime.gluon_helpers import (
+    FLAT_LAYOUT,
+    THREADS,
+    let_next_kernel_start,
+    pinned,
+    prefetch,
+    uniform,
+)
 from shared_ops.runtime.pipeline import acquire, commit_stores, release, wait_full
 from shared_ops.sparse_mla.kernels.common import job_place
-from shared_ops.sparse_mla.kernels.hopper_ring import FLAT_LAYOUT, THREADS
 from shared_ops.sparse_mla.kernels.hopper_selection import (
     Selection,
     columns_of,

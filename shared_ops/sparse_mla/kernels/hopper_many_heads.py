@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.gluon_helpers import before_specializing, pinned
+from shared_ops.runtime.gluon_helpers import THREADS, VECTOR_LAYOUT, before_specializing, pinned
 from shared_ops.runtime.pipeline import (
     commit,
     commit_copies,
@@ -39,10 +39,8 @@ from shared_ops.sparse_mla.kernels.hopper_output import output_bits
 from shared_ops.sparse_mla.kernels.hopper_ring import (
     COPY_LAYOUT,
     ROWS,
-    THREADS,
     TILE_WIDTH,
     TILES,
-    VECTOR_LAYOUT,
     copy_queries,
     new_ring,
     start_loading_queries,

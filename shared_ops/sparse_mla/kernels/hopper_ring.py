@@ -14,20 +14,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_compat import async_load
+from shared_ops.runtime.gluon_helpers import VECTOR_LAYOUT, fence_and_sync
 from shared_ops.runtime.pipeline import new_pipeline, stage_of, wait_full
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
 
-THREADS = gl.constexpr(128)  # of a warpgroup
 ROWS = gl.constexpr(64)
 TILE_WIDTH = gl.constexpr(128)
 TILES = gl.constexpr(LATENT // TILE_WIDTH)  # of a step
 PAIRED_RING = gl.constexpr(5)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
-FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Ring(NamedTuple):
@@ -101,8 +99,7 @@ def copy_queries(tiles, rope, queries, token, first_head, heads, HAS_ROPE: gl.co
 @gluon.jit
 def wait_for_queries():
     async_copy.wait_group(0)
-    fence_async_shared()
-    barrier()
+    fence_and_sync()
 
 
 @gluon.jit

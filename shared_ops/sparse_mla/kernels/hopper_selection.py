@@ -10,9 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from shared_ops.formats.addressing import is_valid
-from shared_ops.runtime.gluon_helpers import pinned, uniform
+from shared_ops.runtime.gluon_helpers import THREADS, pinned, uniform
 from shared_ops.sparse_mla.kernels.common import extra_columns, load_slots, own_columns
-from shared_ops.sparse_mla.kernels.hopper_ring import ROWS, THREADS
+from shared_ops.sparse_mla.kernels.hopper_ring import ROWS
 
 _SCAN = gl.constexpr(2048)
 _SCAN_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
