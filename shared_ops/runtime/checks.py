@@ -36,7 +36,7 @@ def check_is_tensor(name: str, value: object) -> None:
 
 def check_dense_rows(name: str, tensor: torch.Tensor) -> None:
     """For caches and outputs, which are never copied."""
-    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel():
+    if _has_strided_rows(tensor) and tensor.numel():
         raise ValueError(f"{name} must have stride 1 in its last dimension; got {tensor.stride()}")
 
 
@@ -80,7 +80,11 @@ def output_like(out: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
 
 def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
     """The input itself, unless its last dimension is strided: only then a copy."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor.contiguous() if _has_strided_rows(tensor) else tensor
+
+
+def _has_strided_rows(tensor: torch.Tensor) -> bool:
+    return tensor.stride(-1) != 1 and tensor.shape[-1] > 1
 
 
 def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:

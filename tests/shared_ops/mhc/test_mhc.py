@@ -39,6 +39,12 @@ def test_every_option_counts_and_the_streams_may_be_replaced(device, backend):
 
 
 @each_backend
+def test_a_last_dimension_of_one_is_written_whatever_its_stride(device, backend):
+    out = torch.zeros(2, 1, 2, device=device)[..., ::2]
+    check_sublayer(arguments(device, 2, 1, 1), backend, out)
+
+
+@each_backend
 def test_an_expanded_embedding_and_narrow_weights(device, backend):
     call = arguments(device, dtype=torch.bfloat16)
     call |= {name: call[name].bfloat16() for name in ("fn", "scale", "base")}
