@@ -8,9 +8,10 @@ import os
 from testbed import forks
 
 
-def with_runner(model, function, *args, flags=(), env=()):
+def with_runner(model, function, *args, flags=(), env=(), interpreted=False):
     """The result of the module-level `function(runner, *args)`. Errors carry their traceback."""
-    return forks.call("testbed.sglang_preload", _run, model, flags, env, function, args)
+    preload = "testbed.sglang_preload" + "_interpreted" * interpreted
+    return forks.call(preload, _run, model, flags, env, function, args)
 
 
 def next_logprobs(runner, prompts):

@@ -90,15 +90,5 @@ def extend_model(architecture: str, extension: type) -> None:
         ModelRegistry.models[architecture] = type(stock.__name__, (extension, stock), {})
 
 
-def pass_rope_parts_apart() -> None:
-    """Only the backends in a list of SGLang's get them so, and can return a log-sum-exp.
-
-    Remove when a backend can declare that.
-    """
-    from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
-
-    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(SPARSE_MLA_BACKEND)
-
-
 LAUNCHER_HOOKS = (keep_the_cache_dtype, choose_no_dsa_kernels)
 WORKER_HOOKS = (use_our_indexer, load_a_tied_table_twice)

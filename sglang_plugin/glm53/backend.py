@@ -3,14 +3,12 @@
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel
 
 from sglang_plugin.sparse_mla.base import TokenMapBackend
 from shared_ops import PoolState, positions_to_slots
 from shared_ops.models.glm53.layer import POOL, PoolMap, map_pools, select_tokens, selection_width
 from shared_ops.models.glm53.warm_up import warm_up_selection, warm_up_streams
 from shared_ops.models.sparse.layer import LatentAttention
-from shared_ops.models.sparse.warm_up import warm_up_attention
 
 
 class PooledBackend(TokenMapBackend):
@@ -30,10 +28,8 @@ class PooledBackend(TokenMapBackend):
             for layer in pool.full_attention_layer_id_mapping
         }
         first = min(self._rings)
-        rows, keys = (torch.zeros_like(c[:1]) for c in (self._rows(first), self._keys(first)))
-        heads = self.config.num_attention_heads // get_parallel().attn_tp_size
-        warm_up_attention(self.config, model.dtype, rows, self.attention, heads)
-        warm_up_selection(self.config, model.dtype, keys)
+        self._warm_up_rows(runner)
+        warm_up_selection(self.config, model.dtype, torch.zeros_like(self._keys(first)[:1]))
         warm_up_streams(self.config, runner.model.model.layers[first])
 
     def _map_tokens(self, batch: Any, longest: int) -> None:
@@ -41,11 +37,6 @@ class PooledBackend(TokenMapBackend):
         super()._map_tokens(batch, longest)
         self.pools = map_pools(self.forward_metadata, batch.out_cache_loc.long())
         self._ring_table = batch.req_pool_indices.int()[:, None]
-
-    def _rows(self, layer_id: int) -> torch.Tensor:
-        """[slots, 1, width]"""
-        pool = self.token_to_kv_pool
-        return pool.get_key_buffer(layer_id).view(pool.full_kv_pool.store_dtype)
 
     def _keys(self, layer_id: int) -> torch.Tensor:
         pages = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id)
@@ -64,24 +55,3 @@ class PooledBackend(TokenMapBackend):
             out=q.new_empty((len(q), selection_width(topk)), dtype=torch.int32),
         )
         return positions_to_slots(positions, pools.block_table, pools.request_ids, self.page_size)
-
-    def forward_extend(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
-        save_kv_cache: bool = True,
-        *,
-        topk_indices: torch.Tensor,
-        q_rope: torch.Tensor | None = None,  # these two are empty
-        k_rope: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        cache, tokens = self._rows(layer.layer_id), self.forward_metadata
-        if save_kv_cache:
-            self.attention.write(k[:, 0], k[:, 0, :0], cache, forward_batch.out_cache_loc)
-        out = self.attention.attend(q, cache, topk_indices, tokens, layer.scaling, self.chunks)
-        return out.flatten(1)
-
-    forward_decode = forward_extend

@@ -5,6 +5,7 @@ from typing import Any
 from sglang_plugin import options
 from sglang_plugin.compat import glm53 as compat
 from sglang_plugin.compat.hooks import apply_hooks
+from sglang_plugin.compat.sparse_layer import use_our_glue
 from sglang_plugin.compat.sparse_mla import extend_model
 from sglang_plugin.glm53.config import settle_config as settle_config
 from sglang_plugin.sparse_mla.allowed import Allowed
@@ -51,6 +52,7 @@ def install() -> None:
     from sglang_plugin.glm53.model import CheckedGlm53
 
     apply_hooks(compat.LAUNCHER_HOOKS + compat.WORKER_HOOKS)
+    use_our_glue()
     compat.replace_pooled_indexer(PooledIndexer)
     extend_model(GLM_53_FLASH.architectures[0], CheckedGlm53)
 

@@ -1,13 +1,17 @@
 """What the families' attention backends share: SGLang's graph hooks, and the map of a batch."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_parallel, get_spec
 
+from sglang_plugin.sparse_mla.layer import sparse_layers
 from shared_ops.models.sparse.chunks import Chunk, long_chunks
-from shared_ops.models.sparse.layer import TokenMap
+from shared_ops.models.sparse.layer import LatentAttention, TokenMap
+from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_latent_inputs
 
 
 class MappingBackend(AttentionBackend):
@@ -56,6 +60,7 @@ def token_requests(batch: Any) -> torch.Tensor:
 class TokenMapBackend(MappingBackend):
     """For the families whose every token has a row."""
 
+    attention: LatentAttention
     forward_metadata: TokenMap
     chunks: list[Chunk]
     plans_padded_extend_rows = True
@@ -83,3 +88,59 @@ class TokenMapBackend(MappingBackend):
         block_table = self._page_starts(batch.req_pool_indices, max_keys) // self.page_size
         self.forward_metadata = TokenMap(block_table, requests, key_counts.int(), max_keys)
         self.chunks = []
+
+    def token_map(self, count: int) -> TokenMap:
+        """For `count` tokens: SGLang may pad a draft's batch after it has been mapped."""
+        mapped = self.forward_metadata
+        if missing := count - len(mapped.request_ids):
+            self.forward_metadata = replace(
+                mapped,
+                request_ids=F.pad(mapped.request_ids, (0, missing), value=-1),
+                key_counts=F.pad(mapped.key_counts, (0, missing)),
+            )
+        return self.forward_metadata
+
+    def latent_cache(self, layer_id: int) -> torch.Tensor:
+        """[slots, 1, width]. The pool's getters wait for a layer that HiCache is loading."""
+        pool = self.token_to_kv_pool
+        return pool.get_key_buffer(layer_id).view(getattr(pool, "full_kv_pool", pool).store_dtype)
+
+    def own_slots(self, batch: Any) -> torch.Tensor:
+        """Where this rank caches the batch's rows."""
+        return batch.out_cache_loc
+
+    def forward_extend(
+        self,
+        q: torch.Tensor,
+        k: None,
+        v: None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        *,
+        topk_indices: torch.Tensor,
+        **rope_parts: None,
+    ) -> Any:
+        """Takes what `queries_and_selection` gave, which has cached the rows."""
+        return self._attend(q, self.latent_cache(layer.layer_id), topk_indices, layer)
+
+    forward_decode = forward_extend
+
+    def _attend(
+        self, q: torch.Tensor, cache: torch.Tensor, selection: torch.Tensor, layer: Any
+    ) -> Any:
+        tokens = self.token_map(len(q))
+        if missing := len(q) - len(selection):  # a draft step's, from an earlier step's batch
+            selection = F.pad(selection, (0, 0, 0, missing), value=-1)
+        out = self.attention.attend(q, cache, selection, tokens, layer.scaling, self.chunks)
+        return out.flatten(1)
+
+    def _warm_up_rows(self, runner: Any) -> None:
+        model, layer = runner.model_config, sparse_layers(runner.model)[0]
+        ranks = layer.dcp_size  # those that share the rows each attend with the heads of all
+        page = torch.zeros_like(self.latent_cache(layer.layer_id)[:1])
+        warm_up_latent_inputs(layer, layer.w_kc, page, self.attention)
+        if get_parallel().dcp_replicate_q_proj:  # SGLang gathers those weights later
+            warm_up_latent_inputs(layer, layer.w_kc.repeat(ranks, 1, 1), page, self.attention)
+        heads = ranks * layer.num_local_heads
+        warm_up_attention(model.hf_text_config, model.dtype, page, self.attention, heads)

@@ -22,16 +22,13 @@ class ContextParallelBackend(SparseMlaBackend):
         self.last_selection = DcpPageTableCache()  # for the layers that share a top-k
         super().__init__(runner)
 
-    def _heads(self, config: Any) -> int:
-        return super()._heads(config) * self.ranks
-
     def _map_tokens(self, batch: Any, longest: int) -> None:
         super()._map_tokens(batch, longest)
         slots = batch.out_cache_loc
-        self.own_slots = (slots // self.ranks).where(slots % self.ranks == self.rank, -1)
+        self._own_slots = (slots // self.ranks).where(slots % self.ranks == self.rank, -1)
 
-    def _own_slots(self, batch: Any) -> torch.Tensor:
-        return self.own_slots
+    def own_slots(self, batch: Any) -> torch.Tensor:
+        return self._own_slots
 
     def _attend(
         self, q: torch.Tensor, cache: torch.Tensor, selection: torch.Tensor, layer: Any

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang_plugin import options
-from sglang_plugin.compat import lora, pages, sparse_features, sparse_mla
+from sglang_plugin.compat import lora, pages, sparse_features, sparse_layer, sparse_mla
 from sglang_plugin.compat.hooks import apply_hooks
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
@@ -95,7 +95,7 @@ def install() -> None:
     from sglang_plugin.sparse_mla.model import check_the_models
 
     apply_hooks(sparse_mla.WORKER_HOOKS)
-    sparse_mla.pass_rope_parts_apart()
+    sparse_layer.use_our_glue()
     check_the_models()
     if options.may_be_on("speculative_algorithm"):
         apply_hooks(sparse_features.SPECULATION_HOOKS)

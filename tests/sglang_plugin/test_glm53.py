@@ -19,8 +19,9 @@ FLOAT32 = ("--dtype", "float32")
 
 
 def backends_of(server):
-    used = {pair for pair in server.usage() if pair[0] in reference.OPERATORS}
-    assert {operator for operator, _ in used} == reference.OPERATORS
+    operators = {*reference.OPERATORS, "prepare_latent_inputs"}
+    used = {pair for pair in server.usage() if pair[0] in operators}
+    assert {operator for operator, _ in used} == operators
     return {backend for _, backend in used}
 
 

@@ -17,7 +17,10 @@ BACKEND = ("--attention-backend", "twinhull_sparse_mla")
 FLAGS = (*BACKEND, "--chunked-prefill-size", 64)
 FLOAT32 = ("--dtype", "float32")
 FP8_CACHE = ("--kv-cache-dtype", "fp8_e4m3")
-OPERATORS = {"sparse_mla_attention", "write_mla_cache", "prepare_index_inputs", "indexer_topk"}
+OPERATORS = {
+    *("prepare_latent_inputs", "prepare_index_inputs"),
+    *("indexer_topk", "sparse_mla_attention"),
+}
 
 
 def answers(server, family):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from shared_ops import write_index_cache
+from shared_ops import write_index_cache, write_mla_cache
 from testbed import vllm_interpreted
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases.sparse_mla import checkpoint
@@ -85,7 +85,7 @@ def _stocks_pages_and_ours(model, tokens=12):
         mla_kv_cache_dtype="fp8_ds_mla",
         indexer_k_cache=stock[1],
     )
-    impl.attention.write(latent * gains, rope, ours[0], slots)
+    write_mla_cache(latent * gains, rope, ours[0], slots, kv_format=impl.attention.kv_format)
     write_index_cache(key * key_gains, ours[1], slots)
     return [[page.flatten().tolist() for page in pages] for pages in (stock, ours)]
 

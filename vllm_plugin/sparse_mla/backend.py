@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl, Multip
 
 from shared_ops.models.sparse.chunks import MOST_SCRATCH_BYTES
 from shared_ops.models.sparse.layer import LatentAttention
-from shared_ops.models.sparse.warm_up import warm_up_attention
+from shared_ops.models.sparse.warm_up import warm_up_attention, warm_up_latent_inputs
 from vllm_plugin import names
 from vllm_plugin.sparse_mla import options
 from vllm_plugin.sparse_mla.metadata import TokenMetadata, TokenMetadataBuilder
@@ -52,7 +52,7 @@ class SparseMLAImpl(MLAAttentionImpl[TokenMetadata]):
         self.topk_indices_buffer = topk_indices_buffer
 
     def warm_up(self, model: ModelConfig, page: torch.Tensor) -> None:
-        self.outer.warm_up(page)
+        warm_up_latent_inputs(self.outer, self.outer.key_weights, page, self.attention)
         warm_up_attention(
             model.hf_text_config, model.dtype, page, self.attention, self._heads_attended
         )

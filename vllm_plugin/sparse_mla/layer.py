@@ -12,7 +12,6 @@ from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 from vllm.utils.torch_utils import aux_stream
 
-from shared_ops import prepare_latent_inputs
 from shared_ops.runtime.torch_ops import opaque_op
 from vllm_plugin import names
 
@@ -61,36 +60,8 @@ class SparseLayer(MultiHeadLatentAttentionWrapper):
         _prepare(q, rows, positions, out, self.mla_attn.layer_name)
         return out
 
-    def prepare(
-        self,
-        q: torch.Tensor,
-        rows: torch.Tensor,
-        positions: torch.Tensor,
-        cache: torch.Tensor,
-        slots: torch.Tensor,
-        out: torch.Tensor,
-    ) -> None:
-        attention, norm = self.mla_attn, self.kv_a_layernorm
-        rope = self.rotary_emb and self.rotary_emb.cos_sin_cache.chunk(2, -1)
-        prepare_latent_inputs(
-            *(q, self._key_weights, rows, positions, rope, cache, slots),
-            norm_weight=norm.weight,
-            norm_eps=norm.variance_epsilon,
-            kv_format=attention.impl.attention.kv_format,
-            out=out,
-        )
-
-    def warm_up(self, page: torch.Tensor) -> None:
-        """With the strides of a real step, on which the kernel is specialised."""
-        if page.is_cuda:
-            zeros, heads = self._key_weights.new_zeros, len(self._key_weights)
-            width = self.kv_lora_rank + self.qk_rope_head_dim
-            q, out = zeros(2, heads, self.qk_head_dim), zeros(2, heads, width)
-            rows, first = zeros(2, self.q_lora_rank + width)[:, -width:], zeros(2).long()
-            self.prepare(q, rows, first, page, first - 1, out)
-
     @property
-    def _key_weights(self) -> torch.Tensor:
+    def key_weights(self) -> torch.Tensor:
         return self.mla_attn.W_UK_T_dcp_qrep if self.dcp_q_replicate else self.mla_attn.W_UK_T
 
     def _side_by_side(
@@ -111,8 +82,11 @@ def _prepare(
     _, attention, cache, slots = get_attention_context(name)
     if slots is not None and cache.numel():  # otherwise a dummy run, which attends to nothing
         tokens = slice(min(len(slots), len(q)))  # either may be padded
-        operands = q[tokens], rows[tokens], positions[tokens], cache, slots[tokens], out[tokens]
-        attention.impl.outer.prepare(*operands)
+        layer = attention.impl.outer
+        attention.impl.attention.prepare(
+            *(layer, q[tokens], layer.key_weights, rows[tokens], positions[tokens]),
+            *(cache, slots[tokens], out[tokens]),
+        )
     if hasattr(attention.kv_b_proj, "apply_mla_absorbed_kv_b_lora"):
         _add_adapters(q, out, name)
 

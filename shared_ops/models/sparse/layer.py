@@ -10,8 +10,8 @@ from torch import nn
 from shared_ops import (
     indexer_topk,
     prepare_index_inputs,
+    prepare_latent_inputs,
     sparse_mla_attention,
-    write_mla_cache,
 )
 from shared_ops.models.sparse.chunks import Chunk, attend_in_parts, worth_decoding
 from shared_ops.models.sparse.config import INNER_NORM_EPS
@@ -157,10 +157,30 @@ class LatentAttention:
         """Decoded rows take another kernel, so a token's bits would depend on its chunk."""
         return self.kv_format != "plain" and not self.batch_invariant
 
-    def write(
-        self, latent: torch.Tensor, rope: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
-    ) -> None:
-        write_mla_cache(latent, rope, cache, slots, kv_format=self.kv_format)
+    def prepare(
+        self,
+        layer: Any,
+        q: torch.Tensor,
+        key_weights: torch.Tensor,
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """All between the projections and `attend`: caches the rows, and gives the queries.
+
+        `layer` is the engine's module, which has the rows' norm and the rope, if any.
+        """
+        norm, rope = layer.kv_a_layernorm, layer.rotary_emb
+        return prepare_latent_inputs(
+            *(q, key_weights, rows, positions, rope and rope.cos_sin_cache.chunk(2, -1)),
+            *(cache, slots),
+            norm_weight=norm.weight.to(q.device),  # in a warm-up, it may be offloaded
+            norm_eps=norm.variance_epsilon,
+            kv_format=self.kv_format,
+            out=out,
+        )
 
     def attend(
         self,

@@ -46,6 +46,19 @@ def warm_up_indexer(
     positions_to_slots(topk, tokens.block_table, tokens.request_ids, page.shape[1])
 
 
+def warm_up_latent_inputs(
+    layer: Any, key_weights: torch.Tensor, page: torch.Tensor, attention: LatentAttention
+) -> None:
+    """With the strides of a real step, on which the kernel is specialised. No row is written."""
+    if not _compiles(page.device):
+        return
+    _, first = _batch(page.device)
+    width = layer.kv_lora_rank + layer.qk_rope_head_dim
+    q = key_weights.new_zeros((_TOKENS, len(key_weights), layer.qk_head_dim))
+    rows = key_weights.new_zeros((_TOKENS, layer.q_lora_rank + width))[:, -width:]
+    attention.prepare(layer, q, key_weights, rows, first, page, first - 1)
+
+
 def warm_up_attention(
     config: Any, dtype: torch.dtype, page: torch.Tensor, attention: LatentAttention, heads: int
 ) -> None:
@@ -53,10 +66,7 @@ def warm_up_attention(
     if not _compiles(page.device):
         return
     tokens, slots = _batch(page.device)
-    widths = [config.kv_lora_rank, config.qk_rope_head_dim]
-    q = page.new_zeros((_TOKENS, heads, sum(widths)), dtype=dtype)
-    latent, rope = q[:, 0].split(widths, -1)
-    attention.write(latent, rope, page, slots)
+    q = page.new_zeros((_TOKENS, heads, config.kv_lora_rank + config.qk_rope_head_dim), dtype=dtype)
     selected = page.new_zeros((_TOKENS, config.index_topk), dtype=torch.int32)
     attention.attend(q, page, selected, tokens, 1.0)
     if attention.decodes_chunks:

@@ -6,7 +6,12 @@ from threading import Barrier
 import pytest
 import torch
 
-from shared_ops import positions_to_slots, quantize_index_queries, write_index_cache
+from shared_ops import (
+    positions_to_slots,
+    quantize_index_queries,
+    write_index_cache,
+    write_mla_cache,
+)
 from shared_ops.models.sparse import layer, ranks
 from shared_ops.models.sparse.layer import LatentAttention, TokenMap
 
@@ -73,7 +78,7 @@ def test_ranks_that_share_the_keys_find_one_top_k_and_one_softmax(operands, monk
 
     def attend(selection, tokens, slots):
         cache = torch.zeros(5, PAGE, 576)
-        attention.write(*rows.split([512, 64], 1), cache, slots)
+        write_mla_cache(*rows.split([512, 64], 1), cache, slots)
         selected = positions_to_slots(selection, tokens.block_table, tokens.request_ids, PAGE)
         return attention.attend_share(q, cache, selected, 0.05)
 
