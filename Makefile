@@ -21,7 +21,7 @@ help:
 	@echo "make demo [ENGINE=sglang]  serve small models through the plugin"
 	@echo "make test                  lint, types and the tests, as in CI"
 	@echo "make test-all              the same, on every compile target and layout"
-	@echo "make test-gpu              on a GPU, every test that uses it"
+	@echo "make test-gpu              on a GPU, the tests that use it; all of them with REPEATS=1"
 	@echo "make test-quick            lint and the tests that start no engine"
 	@echo "make envs                  build .venv-vllm and .venv-sglang"
 	@echo "make performance           on a GPU, print the benchmarks' tables and put them in docs/"
@@ -85,11 +85,18 @@ VLLM_PYTHON ?= .venv-vllm/bin/python
 SGLANG_PYTHON ?= .venv-sglang-gpu/bin/python
 GPU_NEEDS ?= .venv-vllm/.ready .venv-sglang-gpu/.ready $(FLA)/.unpacked
 GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup --no-loadscope-reorder
-GPU_SUITES := gpu-vllm gpu-sglang gpu-operators
-.PHONY: $(GPU_SUITES) gpu-whole
+GPU_PYTEST += $(if $(REPEATS),--repeats)
+OPERATOR_WORKERS ?= 9
+GPU_SUITES := gpu-vllm gpu-sglang gpu-operators gpu-a100 gpu-whole
+.PHONY: $(GPU_SUITES)
 $(GPU_SUITES) performance: export OMP_NUM_THREADS := 1
 $(GPU_SUITES) performance: export TORCHINDUCTOR_COMPILE_THREADS := 1
 $(GPU_SUITES) performance: export TRITON_CACHE_MANAGER := testbed.compile_once:LockedCache
+# Line numbers are a fifth of a compilation. To have them in a sanitizer's report, set this to 0.
+gpu-operators gpu-a100: export TRITON_DISABLE_LINE_INFO ?= 1
+# An engine that takes the whole GPU waits for this lock.
+SHARING := flock --shared --close testbed/gpu_memory.py
+OPERATORS_PYTHON = PYTHONPATH=$(FLA):$$PYTHONPATH $(SHARING) $(VLLM_PYTHON)
 
 # SGLang with all its dependencies, for its stock CUDA platform.
 .venv-sglang-gpu/.ready: pyproject.toml requirements/dev.txt | $(UV)
@@ -99,17 +106,18 @@ $(GPU_SUITES) performance: export TRITON_CACHE_MANAGER := testbed.compile_once:L
 
 test-gpu: $(GPU_NEEDS)
 	$(MAKE) --no-print-directory --jobs --keep-going $(GPU_SUITES)
-	$(MAKE) --no-print-directory gpu-whole
 
 gpu-vllm:
-	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=9 -m "not whole_gpu" tests/vllm_plugin
-# By default vLLM takes all the memory that is free, so these run alone.
-gpu-whole:
-	$(VLLM_PYTHON) $(GPU_PYTEST) -m whole_gpu tests/vllm_plugin
+	$(SHARING) $(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=8 -m "not whole_gpu" tests/vllm_plugin
 gpu-sglang:
-	$(SGLANG_PYTHON) $(GPU_PYTEST) --numprocesses=7 tests/sglang_plugin
+	$(SHARING) $(SGLANG_PYTHON) $(GPU_PYTEST) --numprocesses=8 tests/sglang_plugin
 gpu-operators:
-	PYTHONPATH=$(FLA):$$PYTHONPATH $(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=13 tests/shared_ops
+	$(OPERATORS_PYTHON) $(GPU_PYTEST) --numprocesses=$(OPERATOR_WORKERS) tests/shared_ops
+gpu-a100:
+	$(OPERATORS_PYTHON) $(GPU_PYTEST) --numprocesses=2 --as-a100 tests/shared_ops
+# By default vLLM takes all the memory that is free. These get ready meanwhile, and then take turns.
+gpu-whole:
+	$(VLLM_PYTHON) $(GPU_PYTEST) --numprocesses=4 -m whole_gpu tests/vllm_plugin
 
 test-quick: .venv-vllm/.ready wheels
 	.venv-vllm/bin/ruff check

@@ -20,6 +20,7 @@ def kept_checkpoint(recipe, write):
     code = [path.read_text() for path in sorted(Path(__file__).with_name("cases").glob("*.py"))]
     folder = kept_folder(hashlib.sha256(json.dumps([recipe, code]).encode()).hexdigest()[:12])
     with FileLock(f"{folder}.lock"):
-        if not (folder / "config.json").exists():
+        if not (folder / ".complete").exists():
             write(folder)
+            (folder / ".complete").touch()
     return folder

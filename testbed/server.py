@@ -18,6 +18,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, read_kernels, read_usage
+from testbed import gpu_memory
 from testbed.folders import kept_folder
 from testbed.forks import ForkedCommand
 from testbed.logprobs import Answer
@@ -50,11 +51,12 @@ class Server:
     """`with Server(command) as server:` adds --host, --port and --served-model-name.
 
     With `preload`, a `python -m` command is forked from a process that has imported that module.
+    With `gpu_gib`, it waits for that much of a GPU which tests share.
     """
 
     SECOND_PORT_FLAGS = ()
 
-    def __init__(self, command, env=None, ready_path="/health", preload=None):
+    def __init__(self, command, env=None, ready_path="/health", preload=None, gpu_gib=None):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-server-"))
         self._ready_path = ready_path
         self.headers = {}
@@ -64,6 +66,9 @@ class Server:
         address += [word for flag in self.SECOND_PORT_FLAGS for word in (flag, port + 1)]
         command = [str(word) for word in (*command, *address)]
         env = child_environment(**private_folders(self._folder) | (env or {}))
+        if gpu_gib and gpu_memory.is_shared():
+            command.insert(2, "testbed.shared_gpu")
+            env |= gpu_memory.claim_variables(gpu_gib) | {"OMP_NUM_THREADS": "1"}
         with open(self._folder / "log", "wb") as log:
             if preload:
                 self.process = ForkedCommand(command, env, log.name, preload)

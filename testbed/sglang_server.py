@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from testbed.gpu_memory import SMALL_ENGINE_GIB
 from testbed.logprobs import Answer
 from testbed.server import Server
 
@@ -55,7 +56,15 @@ class SglangServer(Server):
     SECOND_PORT_FLAGS = ("--nccl-port",)
 
     def __init__(
-        self, model, *flags, gpu=False, stock=False, as_user=False, env=None, pools=_SMALL_GPU_POOLS
+        self,
+        model,
+        *flags,
+        gpu=False,
+        stock=False,
+        as_user=False,
+        env=None,
+        pools=_SMALL_GPU_POOLS,
+        gpu_gib=SMALL_ENGINE_GIB,
     ):
         given, env, preload = env or {}, dict(env or {}), None
         if gpu:
@@ -77,7 +86,8 @@ class SglangServer(Server):
         if "--tp" in flags or "--pp-size" in flags:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
         flags = ("--model-path", model, "--enable-cache-report", *idle_flags(flags), *flags)
-        super().__init__([sys.executable, "-m", *launcher, *flags], env, preload=preload)
+        command = [sys.executable, "-m", *launcher, *flags]
+        super().__init__(command, env, preload=preload, gpu_gib=gpu_gib if gpu else None)
         if "--admin-api-key" in flags:
             self.headers["Authorization"] = f"Bearer {flags[flags.index('--admin-api-key') + 1]}"
 

@@ -16,6 +16,7 @@ import torch
 
 from shared_ops.runtime.usage import read_kernels, read_usage
 from testbed import forks
+from testbed.gpu_memory import SMALL_ENGINE_GIB, claim_until_exit, claim_variables
 from testbed.logprobs import Answer
 from testbed.loopback import child_environment
 from testbed.server import STOP_SECONDS, Server, private_folders, vllm_command
@@ -42,7 +43,7 @@ _GREEDY = {
 }
 
 
-def serve(model, *flags, env=None, defaults=DEFAULTS, preload=None):
+def serve(model, *flags, env=None, defaults=DEFAULTS, preload=None, gpu_gib=SMALL_ENGINE_GIB):
     """`with serve(model, "--flag", "value") as server`. Flags override `defaults`.
 
     With `preload` it is forked, as an `Engine` is.
@@ -53,7 +54,8 @@ def serve(model, *flags, env=None, defaults=DEFAULTS, preload=None):
         if f"--{name.replace('_', '-')}" not in flags
     ]
     flags = *default_flags, "--enable-prompt-tokens-details", *flags
-    return Server(vllm_command(model, *flags), ENVIRONMENT | (env or {}), preload=preload)
+    command, env = vllm_command(model, *flags), ENVIRONMENT | (env or {})
+    return Server(command, env, preload=preload, gpu_gib=gpu_gib)
 
 
 def engine_config(model, **options):
@@ -86,7 +88,7 @@ class Engine:
 
     `setup` is a module-level function that runs in the child before plugins load. Without a GPU
     the child is forked from a process that has imported `preload`, and with it vLLM, which
-    saves most of the start-up; `fresh=True` starts it from nothing.
+    saves most of the start-up; `fresh=True` starts it from nothing. `gpu_gib` is as for a `Server`.
     """
 
     def __init__(
@@ -98,6 +100,7 @@ class Engine:
         fresh=False,
         preload="testbed.vllm_preload",
         defaults=DEFAULTS,
+        gpu_gib=SMALL_ENGINE_GIB,
         **options,
     ):
         self._folder = Path(tempfile.mkdtemp(prefix="twinhull-engine-"))
@@ -106,6 +109,7 @@ class Engine:
         environment = child_environment(
             **ENVIRONMENT
             | private_folders(self._folder)
+            | claim_variables(gpu_gib)
             | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             | ({} if ON_GPU else FORK)
             | (env or {})
@@ -199,6 +203,7 @@ def _run_engine(pipe, log_path, environment, setup, options):
 
         if ON_GPU:  # as vllm_preload.py does for the forked engines
             registry._run_in_subprocess = lambda inspect: inspect()
+        claim_until_exit()
         llm = LLM(**options)
     except Exception:
         pipe.send((traceback.format_exc(), None))

@@ -11,10 +11,11 @@ import torch
 from testbed.cases import deepseek_v4_reference as reference
 from testbed.cases import released_widths
 from testbed.cases.deepseek_v4_weights import quantized_config, random_tensors
-from testbed.cases.released_widths import DEVICE
+from testbed.cases.released_widths import DEVICE, WRITING_GIB
 from testbed.cases.sparse_mla import VOCAB_SIZE
 from testbed.cases.sparse_mla_weights import write_checkpoint
 from testbed.folders import kept_checkpoint
+from testbed.gpu_memory import claimed
 
 DATA = Path(__file__).parents[1] / "data" / "deepseek_v4"
 RELEASES = ("DeepSeek-V4-Flash", "DeepSeek-V4-Pro", "DeepSeek-V4-Flash-FP8")
@@ -39,9 +40,9 @@ def checkpoint(experts="fp4"):
     del config["quantization_config"], config["expert_dtype"]
 
     def write(folder):
-        tensors = random_tensors(config, experts, _ATTENTION_GAIN, DEVICE)
+        with claimed(WRITING_GIB):
+            tensors = random_tensors(config, experts, _ATTENTION_GAIN, DEVICE)
         write_checkpoint(folder, quantized_config(config, experts), tensors, VOCAB_SIZE)
-        torch.cuda.empty_cache()
 
     return kept_checkpoint([config, experts, DEVICE], write)
 
@@ -53,5 +54,5 @@ def assert_close(answers, **rounding):
         answers,
         exact=lambda: rounded(reference.load(folder)),
         coarse=lambda: rounded(reference.load(folder, torch.bfloat16), **rounding),
-        dense=lambda: rounded(reference.load(folder, index_topk=reference.EVERY_KEY)),
+        gib=8,
     )

@@ -112,6 +112,10 @@ def checkpoint(block_fp8=False):
 def folder_of(config, tensors):
     folder = Path(tempfile.mkdtemp(prefix="twinhull-glm53-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write(folder, config, tensors)
+
+
+def write(folder, config, tensors):
     if any(name.endswith("_scale_inv") for name in tensors):
         plain = [
             name.removesuffix(".weight").replace("language_model.", "")

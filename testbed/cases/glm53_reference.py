@@ -36,9 +36,9 @@ def model(dtype=torch.float32, fp8_cache=False):
     return load(checkpoint(), dtype, fp8_cache)
 
 
-def without(part, loaded=None):
+def without(part):
     """The model as an engine would compute it that left out one of `PARTS`."""
-    loaded = loaded or load(checkpoint())
+    loaded = load(checkpoint())
     where, attribute, value = PARTS[part]
     for name, module in loaded.model.language_model.named_modules():
         if name.endswith(where) and hasattr(module, attribute):

@@ -4,13 +4,13 @@ Only the depth, the number of experts, the vocabulary and the tower are cut. Wha
 dense linear layer and a sparse layer with experts.
 """
 
-from functools import cache
-
 import torch
 
 from testbed.cases import glm53, released_widths
 from testbed.cases import glm53_reference as reference
-from testbed.cases.released_widths import DEVICE
+from testbed.cases.released_widths import DEVICE, WRITING_GIB
+from testbed.folders import kept_checkpoint
+from testbed.gpu_memory import claimed
 
 _KEPT = ("model_type", "dtype", "vocab_size", "eos_token_id", "pad_token_id", "index_kpool")
 # transformers' defaults are the released widths.
@@ -25,13 +25,16 @@ TEXT_CONFIG = {field: glm53.TEXT_CONFIG[field] for field in _KEPT} | {
 _ATTENTION_GAIN = 24  # a mean over 2,048 keys is an eighth of the tiny model's over 32
 
 
-@cache
 def checkpoint(block_fp8=True):
     """1 GB, or 1.7 GB with the same weights in bf16."""
     config = glm53.whole_config(TEXT_CONFIG)
-    tensors = glm53.random_tensors(config, block_fp8, _ATTENTION_GAIN, DEVICE)
-    torch.cuda.empty_cache()
-    return glm53.folder_of(config, tensors)
+
+    def write(folder):
+        with claimed(WRITING_GIB):
+            tensors = glm53.random_tensors(config, block_fp8, _ATTENTION_GAIN, DEVICE)
+        glm53.write(folder, config, tensors)
+
+    return kept_checkpoint([config, block_fp8, DEVICE], write)
 
 
 def assert_close(answers, fp8_cache, fp8_inputs):
@@ -40,5 +43,5 @@ def assert_close(answers, fp8_cache, fp8_inputs):
         answers,
         exact=lambda: reference.load(folder),
         coarse=lambda: reference.load(folder, torch.bfloat16, fp8_cache, fp8_inputs),
-        dense=lambda: reference.without("top-k", reference.load(folder)),
+        gib=8,
     )

@@ -1,23 +1,25 @@
 """What the sparse models' tests at their released widths share: the prompts, and the verdict."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
-from filelock import FileLock
 from transformers import DynamicCache
 
 from testbed.cases.sparse_mla import VOCAB_SIZE
 from testbed.cases.sparse_mla_reference import assert_within_bound
-from testbed.folders import kept_folder
+from testbed.gpu_memory import claimed, release_cached
 from testbed.logprobs import random_prompts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS = random_prompts((4300, 4100, 3900), VOCAB_SIZE)  # about twice the tokens that top-k keeps
 NEW_TOKENS = 128
+ON_SGLANG = {"gpu": True, "stock": True, "gpu_gib": 5}
+VLLM_GIB = 8  # its profile run takes up to 4 for a dense prefill
+WRITING_GIB = 4
 
 _JUDGED = 1024  # only late tokens leave out enough keys for the selection to show
+_EVERY_KEY = 8192
 _CHUNK = 512  # of the reference, whose scores would otherwise take 9 to 30 GB a layer
 
 
@@ -33,32 +35,40 @@ def ask(server):
     return answers
 
 
-def assert_close(answers, exact, coarse, dense):
-    """Takes functions that load the models of `assert_within_bound`.
+def assert_close(answers, exact, coarse, gib):
+    """Takes functions that load two models of `assert_within_bound`, and the memory of the larger.
 
     Prefill and decode are judged apart, so that neither hides in the other's mean.
     """
-    # Each takes up to 10 GB of the GPU, so one runs at a time for each family.
-    with FileLock(kept_folder("references") / exact.__module__):
-        references = [logprobs_in_chunks(load(), answers) for load in (exact, coarse, dense)]
-        gc.collect()
-        torch.cuda.empty_cache()
+    with claimed(gib):
+        tables = references(answers, exact, coarse)
     prefilled = [
         replace(a, tokens=[], logprobs=[], prompt_logprobs=a.prompt_logprobs[-_JUDGED:])
         for a in answers
     ]
     decoded = [replace(answer, prompt_logprobs=None) for answer in answers]
     for judged in (prefilled, decoded):
-        assert_within_bound(judged, *references)
+        assert_within_bound(judged, *tables)
+
+
+def references(answers, exact, coarse):
+    coarses = _logprobs_in_chunks(coarse(), answers)
+    release_cached()
+    model = exact()
+    exacts = _logprobs_in_chunks(model, answers)
+    for module in model.modules():
+        if hasattr(module, "index_topk"):
+            module.index_topk = _EVERY_KEY
+    return exacts, coarses, _logprobs_in_chunks(model, answers)
 
 
 @torch.no_grad()
-def logprobs_in_chunks(model, answers, chunk=_CHUNK):
-    gc.collect()  # the model before, which its hooks keep in a cycle
+def _logprobs_in_chunks(model, answers):
     tables = []
     for answer in answers:
-        kept = DynamicCache(config=model.config.get_text_config())
-        chunks = torch.tensor([answer.sequence], device=DEVICE).split(chunk, 1)
-        logits = [model(ids, past_key_values=kept, use_cache=True).logits[0] for ids in chunks]
+        kept, logits = DynamicCache(config=model.config.get_text_config()), []
+        for ids in torch.tensor([answer.sequence], device=DEVICE).split(_CHUNK, 1):
+            logits.append(model(ids, past_key_values=kept, use_cache=True).logits[0])
+            torch.cuda.empty_cache()  # the next chunk's scores fit in none of this one's blocks
         tables.append(torch.cat(logits).float().log_softmax(-1).cpu())
     return tables

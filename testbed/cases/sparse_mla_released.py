@@ -15,9 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from testbed.cases import released_widths
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases import sparse_mla_weights as weights
-from testbed.cases.released_widths import DEVICE
+from testbed.cases.released_widths import DEVICE, WRITING_GIB
 from testbed.cases.sparse_mla import VOCAB_SIZE
 from testbed.folders import kept_checkpoint
+from testbed.gpu_memory import claimed
 
 DATA = Path(__file__).parents[1] / "data" / "sparse_mla"
 RELEASES = ("DeepSeek-V3.2", "GLM-5.2-FP8")
@@ -56,9 +57,9 @@ def checkpoint(release):
     config = cut_config(release)
 
     def write(folder):
-        tensors = weights.random_tensors(config, True, _ATTENTION_GAIN, DEVICE)
+        with claimed(WRITING_GIB):
+            tensors = weights.random_tensors(config, True, _ATTENTION_GAIN, DEVICE)
         weights.write_checkpoint(folder, config, tensors, VOCAB_SIZE)
-        torch.cuda.empty_cache()
 
     return kept_checkpoint([config, DEVICE], write)
 
@@ -69,13 +70,13 @@ def assert_close(release, answers, fp8_inputs=True):
         answers,
         exact=lambda: _model(folder, torch.float32),
         coarse=lambda: _model(folder, torch.bfloat16, fp8_inputs),
-        dense=lambda: _model(folder, torch.float32, index_topk=reference.EVERY_KEY),
+        gib=12,
     )
 
 
-def _model(folder, dtype, fp8_inputs=False, **changes):
+def _model(folder, dtype, fp8_inputs=False):
     """transformers' model on the dequantised weights: its own fp8 path needs hub kernels."""
-    config = AutoConfig.from_pretrained(folder, **changes)
+    config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(

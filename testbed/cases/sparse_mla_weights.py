@@ -29,7 +29,7 @@ def random_tensors(config, block_fp8=False, attention_gain=2, device="cpu"):
 
 
 def write_checkpoint(folder, config, tensors, vocab_size):
-    """Token 7 is the word "w7". The config is written last, and so marks a finished folder."""
+    """Token 7 is the word "w7"."""
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(vocab_size)}, "w2"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from testbed.cases import glm53_released as released
-from testbed.cases.released_widths import ask
+from testbed.cases.released_widths import ON_SGLANG, ask
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin.test_glm53 import BACKEND, backends_of
 from tests.support.older_gpu import A100_BACKENDS, KERNEL_BACKENDS, a100_variables
@@ -22,7 +22,7 @@ FLAGS += ("--mm-attention-backend", "twinhull")  # on Hopper, SGLang's own needs
 def served(*flags, env=None):
     """The answers, and the backends that ran."""
     folder = released.checkpoint()
-    with SglangServer(folder, *FLAGS, *flags, gpu=True, stock=True, env=env) as server:
+    with SglangServer(folder, *FLAGS, *flags, env=env, **ON_SGLANG) as server:
         answers = ask(server)
         assert server.replayed_graphs()
         return answers, backends_of(server)

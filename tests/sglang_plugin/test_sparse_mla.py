@@ -5,7 +5,7 @@ import torch
 
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases import sparse_mla_released as released
-from testbed.cases.released_widths import ask
+from testbed.cases.released_widths import ON_SGLANG, ask
 from testbed.cases.sparse_mla import checkpoint
 from testbed.sglang_server import SglangServer
 from tests.support.load import run_load
@@ -98,7 +98,7 @@ def test_on_kernels_with_decode_graphs(family, cache, stock):
 @pytest.mark.parametrize("name", released.RELEASES)
 def test_the_released_widths_on_the_stock_platform(name):
     flags = (*BACKEND, "--chunked-prefill-size", 2048, "--decode-log-interval", 1)
-    with SglangServer(released.checkpoint(name), *flags, gpu=True, stock=True) as server:
+    with SglangServer(released.checkpoint(name), *flags, **ON_SGLANG) as server:
         served = ask(server)
         assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()

@@ -7,7 +7,7 @@ from testbed.cases import deepseek_v4_reference as reference
 from testbed.cases import deepseek_v4_released as released
 from testbed.cases import sparse_mla, sparse_mla_reference
 from testbed.cases.deepseek_v4 import checkpoint
-from testbed.cases.released_widths import ask
+from testbed.cases.released_widths import ON_SGLANG, ask
 from testbed.sglang_server import SglangServer
 from tests.sglang_plugin import test_sparse_mla
 from tests.sglang_plugin.test_v4 import BACKEND, FLAGS, answers, backends_of
@@ -34,7 +34,7 @@ def test_the_tiny_model_in_padded_graphs(cache, stock):
 
 def test_v4_flashs_widths_and_formats():
     flags = (*BACKEND, *LOGGED, *FP8_CACHE, *LONG_PROMPTS)
-    with SglangServer(released.checkpoint(), *flags, gpu=True, stock=True) as server:
+    with SglangServer(released.checkpoint(), *flags, **ON_SGLANG) as server:
         served = ask(server)
         assert backends_of(server) <= KERNEL_BACKENDS
         assert server.replayed_graphs()
@@ -46,7 +46,7 @@ def test_v4_flashs_widths_and_formats():
 
 def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag():
     model, flags = released.checkpoint(), (*LOGGED, *LONG_PROMPTS)
-    with SglangServer(model, *flags, gpu=True, stock=True, env=a100_variables()) as server:
+    with SglangServer(model, *flags, env=a100_variables(), **ON_SGLANG) as server:
         served = ask(server)
         assert {"triton"} <= backends_of(server) <= A100_BACKENDS
         assert server.replayed_graphs()

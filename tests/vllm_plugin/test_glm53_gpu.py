@@ -5,7 +5,7 @@ import torch
 
 from testbed.cases import glm53_released as released
 from testbed.cases.glm53_reference import OPERATORS
-from testbed.cases.released_widths import ask
+from testbed.cases.released_widths import VLLM_GIB, ask
 from testbed.vllm_engine import DEFAULTS, serve
 from tests.support.older_gpu import (
     A100_BACKENDS,
@@ -28,7 +28,8 @@ MEMORY = DEFAULTS | {"kv_cache_memory_bytes": 2**29}
 
 def served(*flags, env=None):
     """The answers, the backends that ran, and the log."""
-    with serve(released.checkpoint(), *FLAGS, *flags, env=env, defaults=MEMORY) as server:
+    folder = released.checkpoint()
+    with serve(folder, *FLAGS, *flags, env=env, defaults=MEMORY, gpu_gib=VLLM_GIB) as server:
         answers, usage, log = ask(server), server.usage(), server.log()
     assert "Graph capturing finished" in log
     assert {operator for operator, _ in usage} >= OPERATORS

@@ -3,6 +3,7 @@
 import pytest
 
 from testbed.cases import jet_nemotron as jet
+from testbed.gpu_memory import WHOLE_GPU, claimed
 from testbed.vllm_engine import Engine
 from tests.support.older_gpu import a100_variables
 from tests.support.tensors import needs_hopper
@@ -42,9 +43,10 @@ def answers_on(backend, engine):
 @pytest.mark.whole_gpu
 def test_with_no_memory_flag_on_hopper(tmp_path):
     folder = jet.write_2b_widths(tmp_path)
-    with Engine(folder, defaults={}, **ATTENTION) as engine:
+    with Engine(folder, defaults={}, gpu_gib=WHOLE_GPU, **ATTENTION) as engine:
         answers = answers_on("hopper", engine)
-    print("error:", jet.assert_reproduces_in_bf16(answers, folder, "cuda"))
+    with claimed(2):
+        print("error:", jet.assert_reproduces_in_bf16(answers, folder, "cuda"))
 
 
 def test_on_an_a100s_code_path(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 
 from testbed.cases import sparse_mla_reference as reference
 from testbed.cases.sparse_mla import VOCAB_SIZE, checkpoint
+from testbed.gpu_memory import claimed
 from testbed.logprobs import random_prompts
 from testbed.vllm_engine import Engine, serve
 from tests.support.older_gpu import KERNEL_BACKENDS
@@ -49,7 +50,11 @@ def check(engine, family, prompts=PROMPTS, **arithmetic):
 def test_vllm_serve(family, cache_dtype):
     flags = ["--attention-backend", BACKEND, "--kv-cache-dtype", cache_dtype]
     flags += ["--max-num-batched-tokens", CHUNK]
-    with serve(checkpoint(family), *flags) as server, ThreadPoolExecutor(len(PROMPTS)) as clients:
+    unforked = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # as a user's server is
+    with (
+        serve(checkpoint(family), *flags, env=unforked) as server,
+        ThreadPoolExecutor(len(PROMPTS)) as clients,
+    ):
         first = list(clients.map(lambda p: server.complete(p, 1, prompt_logprobs=True), PROMPTS))
         again = list(clients.map(lambda p: server.complete(p, NEW_TOKENS), PROMPTS))
         assert_ran_in_graphs(server)
@@ -83,13 +88,14 @@ def test_the_real_top_k_and_head_counts():
     family = "deepseek_v32"
     sizes = {"index_topk": 2048, "index_n_heads": 32}
     sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16}
-    options = {"max_model_len": 16384, "max_num_batched_tokens": 2048}
+    options = {"max_model_len": 16384, "max_num_batched_tokens": 2048, "gpu_gib": 3}
     with Engine(checkpoint(family, **sizes), **OPTIONS | options) as engine:
         (answer,) = engine.generate(random_prompts([4200], VOCAB_SIZE), 256)
         assert_ran_in_graphs(engine)
     # Only late tokens leave out enough keys for the selection to show.
-    for judged in (answer.prompt_logprobs[-1024:], None):
-        reference.assert_close(family, [replace(answer, prompt_logprobs=judged)], **sizes)
+    with claimed(9):
+        for judged in (answer.prompt_logprobs[-1024:], None):
+            reference.assert_close(family, [replace(answer, prompt_logprobs=judged)], **sizes)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import torch
 from testbed.cases import deepseek_v4_reference as reference
 from testbed.cases import deepseek_v4_released as released
 from testbed.cases.deepseek_v4 import checkpoint
-from testbed.cases.released_widths import ask
+from testbed.cases.released_widths import VLLM_GIB, ask
 from testbed.vllm_engine import Engine, serve
 from tests.support.older_gpu import A100_BACKENDS, KERNEL_BACKENDS, a100_variables
 from tests.vllm_plugin.test_sparse_mla_gpu import NEW_TOKENS, PROMPTS
+from tests.vllm_plugin.test_sparse_mla_released import serve_with_no_memory_flag
 from tests.vllm_plugin.test_v4 import BACKEND, CHUNK, OPERATORS
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
@@ -44,7 +45,8 @@ def test_the_tiny_model_in_padded_graphs(cache_dtype, graphs):
 @pytest.mark.whole_gpu
 def test_v4_flashs_widths_and_formats_with_no_memory_flag():
     flags = ("--attention-backend", BACKEND, "--kv-cache-dtype", "fp8")
-    with serve(released.checkpoint(), *flags, defaults={}) as server:
+    flags += ("--max-num-seqs", 64)  # at a million tokens each, 1,024 block tables take 6 GB
+    with serve_with_no_memory_flag(released.checkpoint(), *flags) as server:
         answers = ask(server)
         assert_ran_in_graphs(server)
         usage = server.usage()
@@ -54,7 +56,8 @@ def test_v4_flashs_widths_and_formats_with_no_memory_flag():
 
 
 def test_v4_flashs_widths_and_formats_on_an_a100s_path_with_no_backend_flag():
-    with serve(released.checkpoint(), *SIZES, *ROOM, env=a100_variables()) as server:
+    folder = released.checkpoint()
+    with serve(folder, *SIZES, *ROOM, env=a100_variables(), gpu_gib=VLLM_GIB) as server:
         answers = ask(server)
         assert_ran_in_graphs(server)
         assert {"triton"} <= {backend for _, backend in server.usage()} <= A100_BACKENDS
