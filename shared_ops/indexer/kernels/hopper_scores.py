@@ -18,11 +18,10 @@ from shared_ops.indexer.kernels.heads import fold_terms
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, page_address
 from shared_ops.indexer.kernels.spans import BY_BATCH, clear_arrivals, find_span
 from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT, VECTOR_LAYOUT
 
 _TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
-_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
-_COPY_SCALES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.constexpr_function
@@ -45,7 +44,7 @@ def _fetch(tile, scales, keys, page, start, end, PAGE: gl.constexpr):
     values, factors = locate_keys(page_address(keys, page), in_page, PAGE, DIM)
     values = values.to(gl.pointer_type(gl.float8e4nv))
     async_load(tile, values + offsets, start < end, cache_modifier=".cg")
-    async_load(scales, factors + gl.arange(0, BLOCK_K, _COPY_SCALES), start < end)
+    async_load(scales, factors + gl.arange(0, BLOCK_K, FLAT_LAYOUT), start < end)
     async_copy.commit_group()
 
 
@@ -157,7 +156,7 @@ def hopper_scores_kernel(
     shared, span = find_span(keys, tokens, min_keys, min_span, BLOCK_K, GROUP)
     q_tiles = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)
     tiles = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_K, DIM], _TILE)
-    scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_K], _VECTOR)
+    scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_K], VECTOR_LAYOUT)
     work = (q_tiles, tiles, scales, queries, keys, span, out, out_stride)
     if span.first < span.end:
         if shared:
