@@ -10,7 +10,6 @@ import triton.language as tl
 from shared_ops.formats.page import PageFormat
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import gpu_of
-from shared_ops.runtime.e4m3 import decode_e4m3_pairs
 from shared_ops.runtime.launch import unspecialized
 from shared_ops.runtime.triton_helpers import round_to
 
@@ -44,7 +43,7 @@ def kernel_cache(
     lengths: torch.Tensor | None = None,
 ) -> KernelCache:
     slot_count, page_size, page_stride, row_stride = page_format.paging(kv)
-    indices = indices if indices.shape[-1] == 1 else dense_rows(indices)
+    indices = dense_rows(indices)
     return KernelCache(
         kv, slot_count, page_stride, row_stride,
         indices, indices.stride(0), indices.shape[-1],
@@ -103,15 +102,3 @@ def load_e4m3_pairs(start, valid, WIDTH: tl.constexpr):
     """The WIDTH bytes at each address in `start`, two to a uint16, or zeros where not `valid`."""
     addresses = start.to(tl.pointer_type(tl.uint16))[:, None] + tl.arange(0, WIDTH // 2)[None, :]
     return tl.load(addresses, mask=valid[:, None], other=0)
-
-
-@triton.jit
-def parts_of(tile, dtype: tl.constexpr, BY_WORDS: tl.constexpr):
-    """What `load_values` gave, in `dtype`: as one part, or as its even and its odd values."""
-    return decode_e4m3_pairs(tile, dtype, BY_WORDS) if tile.dtype == tl.uint16 else (tile,)
-
-
-@triton.jit
-def joined(parts):
-    """A tile's parts, or their products, with the columns in order."""
-    return parts[0] if len(parts) == 1 else tl.interleave(parts[0], parts[1])

@@ -107,7 +107,7 @@ if triton_version():
         is_fp8 = groups < _ROPE_AT // _GROUP
         dims = groups[:, None] * _GROUP + lanes[None, :]
         values = tl.load(latent + dims).to(tl.float32)
-        # The maximum skips NaN, and readers look for it in the scale alone.
+        # The maximum skips NaN, which the reference's scale keeps.
         amax = tl.max(tl.where(values != values, float("inf"), tl.abs(values)), 1)
         scale = power_of_two_scale(tl.maximum(amax, _LEAST_AMAX))
         exponents = tl.where(amax == float("inf"), _NAN, scale.to(tl.int32, bitcast=True) >> 23)

@@ -70,7 +70,7 @@ if triton_version():
         dims = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
         values = tl.load(latent + dims).to(tl.float32)
         scales = SCALES_FOR(tl.max(tl.abs(values), 1))
-        # The maximum skips NaN, and readers look for it in the scale alone.
+        # The maximum skips NaN, which the reference's scale keeps.
         scales += tl.sum(tl.where(values != values, values, 0.0), 1)
         codes = encode_e4m3(tl.div_rn(values, scales[:, None]), cache.NATIVE_E4M3)
         tl.store(row.start + dims, codes)

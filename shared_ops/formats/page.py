@@ -17,7 +17,7 @@ class DeviceCode(NamedTuple):
 
     # (cache, rows, FIRST, WIDTH, dtype) -> [rows, WIDTH] of the values from FIRST on, without
     # the scale that `load_scales` gives; zeros for a row that is not valid. Latent e4m3 values
-    # come undecoded, as uint16 [rows, WIDTH / 2] from `load_e4m3_pairs`.
+    # need scales, and come undecoded, as uint16 [rows, WIDTH / 2] from `load_e4m3_pairs`.
     load_values: Any
     # (cache, rows, FIRST) -> float32 [rows], the scale of latent value FIRST. None where
     # `load_values` gives the values whole.

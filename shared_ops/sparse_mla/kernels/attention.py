@@ -6,13 +6,20 @@ exact, and the scales are applied to the logits and the weights in float32. The 
 into `extra`, a second cache.
 
 e4m3 values stay in shared memory as pairs, which tensor cores can load either way round, and each
-product decodes them in its registers. Even and odd values then take a product each.
+product decodes them in its registers. Even and odd values then take a product each. As keys they
+are float16 whatever the queries' dtype, because a NaN byte then overflows, and so spoils its logit.
 """
 
 import triton
 import triton.language as tl
 
-from shared_ops.formats.addressing import is_valid, joined, locate, parts_of
+from shared_ops.formats.addressing import is_valid, locate
+from shared_ops.runtime.e4m3 import (
+    KEY_GAIN,
+    decode_e4m3_keys,
+    decode_finite_e4m3,
+    power_of_two_scale,
+)
 from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 from shared_ops.sparse_mla.kernels.common import (
     LATENT,
@@ -49,39 +56,55 @@ def _live_end(cache, columns):
 
 
 @triton.jit
-def _split_like_tile(q, cache, FIRST: tl.constexpr):
-    """The queries' columns from FIRST on, in the parts that the cache's tile comes in."""
-    no_rows = locate(cache, tl.full([16], -1, tl.int32))  # only the tile's shape is used
-    tile = cache.format.load_values(cache, no_rows, FIRST, q.shape[1], q.dtype)
-    WIDTH: tl.constexpr = tile.shape[1]
-    return (q,) if q.shape[1] == WIDTH else tl.split(q.reshape(q.shape[0], WIDTH, 2))
+def _float16_unit(tiles):
+    """For each head, the power of two in which its queries fill float16's range."""
+    unit = tl.full([tiles[0].shape[0]], 1.0, tl.float32)
+    if tiles[0].dtype != tl.float16:
+        peaks = tl.abs(tiles[0].to(tl.float32))
+        for tile in tl.static_range(1, len(tiles)):
+            peaks = tl.maximum(peaks, tl.abs(tiles[tile].to(tl.float32)))
+        unit = power_of_two_scale(tl.max(peaks, 1) * (1 / 128))  # 128 × 448 is within that range
+    return unit
 
 
 @triton.jit
-def _add_logits(logits, q, tile):
-    keys = parts_of(tile, q[0].dtype, BY_WORDS=True)
-    for part in tl.static_range(len(keys)):
-        logits = dot(q[part], tl.trans(keys[part]), logits)
-    return logits
+def _like_tile(q, unit, cache, FIRST: tl.constexpr):
+    """The queries' columns from FIRST on: whole or, for e4m3, the even and the odd in `unit`s."""
+    no_rows = locate(cache, tl.full([16], -1, tl.int32))  # only the tile's type is used
+    if cache.format.load_values(cache, no_rows, FIRST, q.shape[1], q.dtype).dtype == tl.uint16:
+        q = (q.to(tl.float32) * (1 / unit)[:, None]).to(tl.float16)
+        parts = tl.split(q.reshape(q.shape[0], q.shape[1] // 2, 2))
+    else:
+        parts = (q,)
+    return parts
+
+
+@triton.jit
+def _e4m3_logits(q, tile):
+    even, odd = decode_e4m3_keys(tile)
+    return dot(q[1], tl.trans(odd), dot(q[0], tl.trans(even)))
 
 
 @triton.jit
 def _add_values(sums, decay, weights, tile):
     # A thread holds neighbouring rows here. Joining those into words makes Triton drop the swizzle.
-    values, new_sums = parts_of(tile, weights.dtype, BY_WORDS=False), ()
+    values = decode_finite_e4m3(tile, weights.dtype) if tile.dtype == tl.uint16 else (tile,)
+    new_sums = ()
     for part in tl.static_range(len(values)):
         new_sums += (dot(weights, values[part], sums[part] * decay[:, None]),)
     return new_sums
 
 
 @triton.jit
-def _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N: tl.constexpr):
+def _attend(
+    cache, columns, q, unit, sm_scale, sums, top, total,
+    dtype: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
     """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
     TILES: tl.constexpr = len(sums)
     BLOCK_H: tl.constexpr = top.shape[0]
     TILE_WIDTH: tl.constexpr = LATENT // TILES
     HAS_SCALES: tl.constexpr = cache.format.load_scales is not None
-    dtype: tl.constexpr = q[0][0].dtype
     next_slots = load_slots(columns, columns.start + tl.arange(0, BLOCK_N))
     end = _live_end(cache, columns)
     for first in range(columns.start, end, BLOCK_N):
@@ -89,14 +112,21 @@ def _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N: tl.constexpr
         next_slots = load_slots(columns, first + BLOCK_N + tl.arange(0, BLOCK_N))
 
         logits = tl.zeros([BLOCK_H, BLOCK_N], tl.float32)
-        tiles, scales = (), ()
+        tiles, scales, in_units = (), (), logits
         for tile in tl.static_range(TILES):
             tiles += (cache.format.load_values(cache, rows, tile * TILE_WIDTH, TILE_WIDTH, dtype),)
             if HAS_SCALES:
                 scales += (cache.format.load_scales(cache, rows, tile * TILE_WIDTH)[None, :],)
-                logits += _add_logits(None, q[tile], tiles[tile]) * scales[tile]
+            if tiles[tile].dtype == tl.uint16:
+                in_units += _e4m3_logits(q[tile], tiles[tile]) * scales[tile]
+            elif HAS_SCALES:
+                logits += dot(q[tile][0], tl.trans(tiles[tile])) * scales[tile]
             else:
-                logits = _add_logits(logits, q[tile], tiles[tile])
+                logits = dot(q[tile][0], tl.trans(tiles[tile]), logits)
+        if HAS_SCALES:
+            # An infinity becomes NaN: a logit of −inf would drop its row in silence.
+            logits = tl.fma(in_units, 0.0, logits)
+            logits = tl.fma(in_units, (unit * (1 / KEY_GAIN))[:, None], logits)
         if len(q) > TILES:
             rope = cache.format.load_values(cache, rows, LATENT, ROPE, dtype)
             logits = dot(q[TILES], tl.trans(rope), logits)
@@ -112,6 +142,12 @@ def _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N: tl.constexpr
             new_sums += (_add_values(sums[tile], decay, round_to(scaled, dtype), tiles[tile]),)
         sums = new_sums
     return sums, top, total, end > 0
+
+
+@triton.jit
+def _joined(parts):
+    """A tile's sums, with the columns in order."""
+    return parts[0] if len(parts) == 1 else tl.interleave(parts[0], parts[1])
 
 
 @triton.jit
@@ -152,24 +188,32 @@ def sparse_mla_portable(
 
     q_rows = queries.q + token * queries.token_stride
     q_rows += head[:, None].to(tl.int64) * queries.head_stride
-    q, sums = (), ()  # for each tile, its parts; q ends with any rope, whole
+    dtype: tl.constexpr = queries.q.dtype.element_ty
+    latent = ()
     for tile in tl.static_range(TILES):
         dims = tl.arange(0, TILE_WIDTH)[None, :]
-        whole = tl.load(q_rows + tile * TILE_WIDTH + dims, mask=is_head, other=0.0)
-        q += (_split_like_tile(whole, cache, tile * TILE_WIDTH),)
+        latent += (tl.load(q_rows + tile * TILE_WIDTH + dims, mask=is_head, other=0.0),)
+    unit = _float16_unit(latent)
+    q, sums = (), ()  # for each tile, its parts; q ends with any rope, whole
+    for tile in tl.static_range(TILES):
+        q += (_like_tile(latent[tile], unit, cache, tile * TILE_WIDTH),)
         sums += ([tl.zeros(part.shape, tl.float32) for part in q[tile]],)
     if HAS_ROPE:
         q += (tl.load(q_rows + LATENT + tl.arange(0, ROPE)[None, :], mask=is_head, other=0.0),)
     top = tl.full([BLOCK_H], LOWEST_LOGIT, tl.float32)
     total = tl.zeros([BLOCK_H], tl.float32)
 
-    sums, top, total, has_rows = _attend(cache, columns, q, sm_scale, sums, top, total, BLOCK_N)
+    sums, top, total, has_rows = _attend(
+        cache, columns, q, unit, sm_scale, sums, top, total, dtype, BLOCK_N
+    )
     if HAS_EXTRA:  # Triton 3.6 cannot compare this tuple with None
         more = extra_columns(cache, extra, token, split_size)
-        sums, top, total, has_more = _attend(extra, more, q, sm_scale, sums, top, total, BLOCK_N)
+        sums, top, total, has_more = _attend(
+            extra, more, q, unit, sm_scale, sums, top, total, dtype, BLOCK_N
+        )
         has_rows |= has_more
 
     factor = finish_softmax(results, token, head, top, total, has_rows)
     if cache.format.load_scales is not None:
-        factor /= _weight_boost(q[0][0].dtype)
-    _store_outputs(results, token, head, [joined(parts) for parts in sums], factor, SCALED, D_V)
+        factor /= _weight_boost(dtype)
+    _store_outputs(results, token, head, [_joined(parts) for parts in sums], factor, SCALED, D_V)

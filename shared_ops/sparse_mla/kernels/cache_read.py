@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from shared_ops.formats.addressing import joined, locate, narrow, parts_of
+from shared_ops.formats.addressing import locate, narrow
+from shared_ops.runtime.e4m3 import decode_e4m3
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
 
 
@@ -18,8 +19,10 @@ def mla_cache_read(
     rows = locate(cache, slots)
     targets, exists = out + wanted[:, None] * out_stride, (wanted < count)[:, None]
     for first in tl.static_range(0, LATENT, TILE_WIDTH):
-        tile = cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype)
-        values = joined(parts_of(tile, tl.float16, BY_WORDS=True))
+        values = cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype)
+        if values.dtype == tl.uint16:
+            codes = tl.interleave(values.to(tl.uint8), (values >> 8).to(tl.uint8))
+            values = decode_e4m3(codes, cache.NATIVE_E4M3)
         if cache.format.load_scales is not None:
             scales = cache.format.load_scales(cache, rows, first)
             values = narrow(values.to(tl.float32) * scales[:, None], dtype)

@@ -24,27 +24,36 @@ _ROPE_OFFSET = gl.constexpr(fp8_ds_mla.ROPE_OFFSET)
 _STAGED_WORDS = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
 _LEAST_SCALE = gl.constexpr(1e-20)  # stands in for zero in a ratio of scales
 
-# Four e4m3 bytes to four bfloat16: spread the bytes with their signs, shift them into place, and
-# multiply by 2¹²⁰, the difference of the exponent biases.
+# Four e4m3 bytes to four bfloat16. The conversion keeps NaN, which shifting the bits would not, but
+# gives only float16. In float32, the upper half of each value is all of it.
 _WIDEN_TEXT = """
-.reg .b32 low, high, factor;
-prmt.b32 low, $4, 0, 0x9180;
-prmt.b32 high, $4, 0, 0xB3A2;
-shl.b32 low, low, 4;
-shl.b32 high, high, 4;
-and.b32 low, low, 0x87F087F0;
-and.b32 high, high, 0x87F087F0;
-mov.b32 factor, 0x7B807B80;
-mul.rn.bf16x2 low, low, factor;
-mul.rn.bf16x2 high, high, factor;
+.reg .b16 zeros, half<4>;
+.reg .b32 low, high, wide<4>;
+mov.b32 {half0, half1}, $4;
+cvt.rn.f16x2.e4m3x2 low, half0;
+cvt.rn.f16x2.e4m3x2 high, half1;
+mov.b32 {half0, half1}, low;
+mov.b32 {half2, half3}, high;
+cvt.f32.f16 wide0, half0;
+cvt.f32.f16 wide1, half1;
+cvt.f32.f16 wide2, half2;
+cvt.f32.f16 wide3, half3;
+mov.b32 {zeros, half0}, wide0;
+mov.b32 {zeros, half1}, wide1;
+mov.b32 {zeros, half2}, wide2;
+mov.b32 {zeros, half3}, wide3;
 """
-# A scale times 2¹²⁰ could overflow, so it takes a product of its own.
 _SCALE_TEXT = """
+.reg .b32 factor;
 mov.b32 factor, {$5, $5};
+mov.b32 low, {half0, half1};
+mov.b32 high, {half2, half3};
 mul.rn.bf16x2 low, low, factor;
 mul.rn.bf16x2 high, high, factor;
+mov.b32 {half0, half1}, low;
+mov.b32 {half2, half3}, high;
 """
-_RESULT_TEXT = "mov.b32 {$0, $1}, low; mov.b32 {$2, $3}, high;"
+_RESULT_TEXT = "mov.b16 $0, half0; mov.b16 $1, half1; mov.b16 $2, half2; mov.b16 $3, half3;"
 _WIDEN = gl.constexpr("{" + _WIDEN_TEXT + _RESULT_TEXT + "}")
 _WIDEN_AND_SCALE = gl.constexpr("{" + _WIDEN_TEXT + _SCALE_TEXT + _RESULT_TEXT + "}")
 

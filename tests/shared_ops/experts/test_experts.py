@@ -63,6 +63,18 @@ def test_skipped_and_unknown_experts_and_nan(device, backend):
     assert routed_experts(**call, backend=backend)[3].isnan().all()
 
 
+@each_backend
+@pytest.mark.parametrize(("matrix", "code"), [("gate_up", 0xFF), ("down", 0x7F)])
+def test_a_nan_byte_shows_in_the_tokens_of_its_expert(device, backend, matrix, code):
+    experts = Experts(device, "fp8_block", hidden=32, inner=32)
+    call = experts.arguments(2)
+    call["expert_ids"] = torch.tensor([[0, 1], [0, 2]], device=device)
+    call[matrix].view(torch.uint8)[1, 5, 7] = code
+    out = routed_experts(**call, backend=backend)
+    assert out[0, 5].isnan()
+    assert out[1].isfinite().all()
+
+
 @pytest.mark.parametrize("weight_format", FORMATS[1:])
 def test_dequantising_is_exact(weight_format):
     values, scales, exact = quantized((2, 8, 64), weight_format, None, (4, 16))

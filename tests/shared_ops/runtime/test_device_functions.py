@@ -6,7 +6,16 @@ import triton
 import triton.language as tl
 
 from shared_ops.runtime.devices import gpu_of
-from shared_ops.runtime.e4m3 import decode_e4m3, decode_e4m3_pairs, encode_e4m3, power_of_two_scale
+from shared_ops.runtime.e4m3 import (
+    KEY_GAIN,
+    WORD_SCALE,
+    decode_e4m3,
+    decode_e4m3_keys,
+    decode_e4m3_words,
+    decode_finite_e4m3,
+    encode_e4m3,
+    power_of_two_scale,
+)
 from shared_ops.runtime.launch import Launcher
 
 E4M3 = torch.float8_e4m3fn
@@ -16,9 +25,7 @@ E4M3 = torch.float8_e4m3fn
 def _convert(source, target, count, ACTION: tl.constexpr, NATIVE: tl.constexpr):
     at = tl.arange(0, 2048)
     x = tl.load(source + at, at < count)
-    if ACTION == "decode":
-        x = decode_e4m3(x, NATIVE)
-    elif ACTION == "encode":
+    if ACTION == "encode":
         x = encode_e4m3(x, NATIVE)
     elif ACTION == "scale":
         x = power_of_two_scale(x)
@@ -38,28 +45,61 @@ def native(request, device):
     return request.param
 
 
-def test_every_finite_byte_decodes(device, native):
-    codes = torch.arange(256, device=device).to(torch.uint8)
-    codes = codes[codes & 0x7F != 0x7F]
-    assert torch.equal(convert("decode", codes, torch.float16, native), codes.view(E4M3).half())
+def every_pair_of_bytes(device):
+    """uint8 [2¹⁶, 4]. Each pair fills the even places of one word, and the odd ones of another."""
+    pairs = torch.arange(1 << 16, device=device).short().view(torch.uint8).view(-1, 2)
+    return torch.stack([pairs, pairs[torch.randperm(len(pairs))]], 2).flatten(1)
 
 
 @triton.jit
-def _decode_pairs(source, target, BY_WORDS: tl.constexpr):
-    at = tl.arange(0, 256).reshape(16, 16)
-    low, high = decode_e4m3_pairs(tl.load(source + at), target.dtype.element_ty, BY_WORDS)
-    tl.store(target + 2 * at, low)
-    tl.store(target + 2 * at + 1, high)
+def _decode(source, target, DECODER: tl.constexpr, NATIVE: tl.constexpr):
+    """A program takes 4,096 bytes, which `source` holds in the type that the decoder takes."""
+    WIDTH: tl.constexpr = 64 * 8 // source.dtype.element_ty.primitive_bitwidth
+    rows = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    tile = tl.load(source + rows * WIDTH + tl.arange(0, WIDTH))
+    if DECODER == "bytes":
+        values = decode_e4m3(tile, NATIVE)
+    elif DECODER == "words":
+        values = decode_e4m3_words(tile)
+    elif DECODER == "keys":
+        values = tl.interleave(*decode_e4m3_keys(tile))
+    else:
+        values = tl.interleave(*decode_finite_e4m3(tile, target.dtype.element_ty))
+    tl.store(target + rows * 64 + tl.arange(0, 64), values)
+
+
+def decode(decoder, source, dtype=torch.float16, native=False):
+    values = source.new_empty((len(source), 4), dtype=dtype)
+    _decode[(values.numel() // 4096,)](source, values, decoder, native)
+    return values
+
+
+def assert_same(values, expected):
+    torch.testing.assert_close(values.float(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_every_byte_decodes(device, native):
+    codes = every_pair_of_bytes(device).view(-1, 2, 2).mT.flatten(1)  # a pair is two neighbours
+    assert_same(decode("bytes", codes, native=native), codes.view(E4M3).float())
+
+
+def test_every_byte_decodes_by_words(device):
+    codes = every_pair_of_bytes(device)
+    expected = codes.view(E4M3).float()[:, [0, 2, 1, 3]] / WORD_SCALE.value
+    assert_same(decode("words", codes.view(torch.uint32)), expected)
+
+
+def test_keys_are_exact_and_infinite_for_nan(device):
+    codes = every_pair_of_bytes(device)
+    keys, expected = decode("keys", codes.view(torch.uint16)), codes.view(E4M3).float()
+    assert_same(keys.masked_fill(keys.isinf(), torch.nan), expected * KEY_GAIN.value)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("by_words", [False, True])
-def test_every_finite_byte_decodes_in_either_place_of_a_pair(device, dtype, by_words):
-    codes = torch.stack([torch.randperm(256, device=device) for _ in range(2)], 1).to(torch.uint8)
+def test_every_finite_byte_decodes_in_either_place_of_a_pair(device, dtype):
+    codes = every_pair_of_bytes(device)
     codes[codes & 0x7F == 0x7F] = 0
-    values = torch.empty_like(codes, dtype=dtype)
-    _decode_pairs[(1,)](codes.view(torch.uint16), values, by_words)
-    assert torch.equal(values, codes.view(E4M3).to(dtype))
+    assert_same(decode("finite", codes.view(torch.uint16), dtype), codes.view(E4M3).float())
 
 
 def test_encoding_rounds_to_even_and_saturates(device, native):
