@@ -31,12 +31,30 @@ def role_of(suffix: str) -> str:
     return _ROLES.get(suffix, suffix)
 
 
-class QuantizedCheck(TensorCheck):
-    """`quantization` is the config's `quantization_config`, or empty."""
+def refuse_nan_bytes(name: str, tensor: torch.Tensor) -> None:
+    """The engines' Marlin kernels would read an e4m3 NaN as a finite number."""
+    if tensor.dtype != torch.float8_e4m3fn or not tensor.numel():
+        return
+    # The two NaNs are the largest signed byte and the largest unsigned: 60 times `isnan`'s speed.
+    if tensor.view(torch.int8).amax() == 0x7F or tensor.view(torch.uint8).amax() == 0xFF:
+        raise ValueError(f"checkpoint tensor {name} holds NaN")
 
-    def __init__(self, shapes: Shapes, unused: Callable[[str], bool], quantization: dict) -> None:
+
+class QuantizedCheck(TensorCheck):
+    """`quantization` is the config's `quantization_config`, or empty.
+
+    `is_needed` picks the matrices whose values are read. Another rank's may stay on the disk.
+    """
+
+    def __init__(
+        self,
+        shapes: Shapes,
+        unused: Callable[[str], bool],
+        quantization: dict,
+        is_needed: Callable[[str], bool] = lambda name: True,
+    ) -> None:
         super().__init__(shapes, unused)
-        self._quantization = quantization
+        self._quantization, self._is_needed = quantization, is_needed
         self._suffixes: dict[str, dict[str, str]] = defaultdict(dict)  # by matrix, then by role
         self._dtypes: dict[str, torch.dtype] = {}  # of each matrix's values
         self._expert_shapes: dict[str, tuple[str, torch.Size]] = {}
@@ -58,6 +76,8 @@ class QuantizedCheck(TensorCheck):
             check_shape(name, tensor, tuple(map(cdiv, shape, block)))
         else:
             self._check_against_other_experts(name, tensor)
+        if self._is_needed(f"{matrix}.weight"):
+            refuse_nan_bytes(name, tensor)
 
     def _check_against_other_experts(self, name: str, tensor: torch.Tensor) -> None:
         first, shape = self._expert_shapes.setdefault(_EXPERT.sub("", name), (name, tensor.shape))

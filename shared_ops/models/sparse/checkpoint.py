@@ -60,7 +60,7 @@ class CheckedLoad:
         check = TensorCheck(self._shapes, self._is_unused)
         if self._quantized:
             quantization = getattr(self._config, "quantization_config", None) or {}
-            check = QuantizedCheck(self._shapes, self._is_unused, quantization)
+            check = QuantizedCheck(self._shapes, self._is_unused, quantization, self._is_needed)
         yield from check.each(self._with_tied_head(_one_expert_each(tensors), whole))
         if whole and isinstance(check, QuantizedCheck):
             check.require_filled(filter(self._is_needed, self._shapes), self._parameters_of)

@@ -7,6 +7,7 @@ import torch
 
 from shared_ops import dequantize_weight
 from shared_ops.models.checkpoint import Shapes, TensorCheck, Tensors
+from shared_ops.models.quantized import refuse_nan_bytes
 from shared_ops.models.v4.config import FP8_BLOCK
 from shared_ops.models.v4.tensors import BLOCK_FP8, EMBEDDING, ROUTED_EXPERT, checkpoint_shapes
 from shared_ops.runtime.arithmetic import cdiv
@@ -45,6 +46,7 @@ class CheckedLoad:
             check.require(filter(self._is_needed, check.shapes))
 
     def _as_loaded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        refuse_nan_bytes(name, tensor)
         if self._expert_dtype == "fp4" and ROUTED_EXPERT.fullmatch(name):
             return tensor.view(torch.uint8)
         return tensor.float() if name.endswith(".scale") else tensor

@@ -135,6 +135,11 @@ def test_a_missing_tensor_is_named(missing):
         ("layers.0.attn.attn_sink", torch.zeros(8), r"has shape \[8\]"),
         ("layers.0.attn.compressor.ape", torch.zeros(4, 1024), "no use for"),
         ("layers.0.attn.wkv.weight", torch.zeros(512, 256), "the config needs torch.float8_e4m3fn"),
+        (
+            "layers.0.attn.wkv.weight",
+            torch.full((512, 256), torch.nan).to(torch.float8_e4m3fn),
+            "holds NaN",
+        ),
         ("layers.0.ffn.gate.tid2eid", torch.full((256, 2), 8), "experts outside 0 to 7"),
         ("layers.0.ffn.experts.0.w1.scale", torch.ones(2, 2), "expert_dtype='fp4' needs"),
     ],
