@@ -10,6 +10,7 @@ from unittest.mock import MagicMock, patch
 import torch
 
 from tests.support.plans import check_on_each_gpu
+from twinhull.planning.layouts import vllm_step
 
 
 @cache
@@ -52,6 +53,9 @@ def check(card, layout, node, words):
     assert (parallel.node_rank, args.headless) == (node, node > 0)
     assert config.model_config.max_model_len == layout["context"]
     assert (backend is not None and "TWINHULL" in backend.name) == ("2B" not in words[2])
+    scheduler = config.scheduler_config
+    if "V4" in words[2]:  # whose states and block tables grow with these
+        assert (scheduler.max_num_batched_tokens, scheduler.max_num_seqs) == vllm_step(card)
     cache = config.cache_config.cache_dtype
     assert (cache in ("auto", "bfloat16")) == (layout["kv_format"] == "plain")
 

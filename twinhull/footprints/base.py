@@ -25,6 +25,14 @@ class Cache(NamedTuple):
     flag: str  # the value of --kv-cache-dtype that gives the format
 
 
+class Load(NamedTuple):
+    """What a server must have room for."""
+
+    context: int  # tokens in a request
+    step_tokens: int  # the most that vLLM puts in a step
+    step_requests: int
+
+
 class Held(NamedTuple):
     """How a rank holds a tensor of the checkpoint."""
 
@@ -81,10 +89,10 @@ class Footprint(ABC):
         before, after = (self.request(layers, n, split, cache) for n in (long, long + step))
         return (after.kv_bytes - before.kv_bytes) / step
 
-    def allocation(self, layers: range, context: int, split: Split, cache: Cache) -> Allocation:
-        """`context` is a multiple of `page`. By default, one page is kept aside for padding."""
+    def allocation(self, layers: range, load: Load, split: Split, cache: Cache) -> Allocation:
+        """The context is a multiple of `page`. By default, one page is kept aside for padding."""
         spare = round(self.page * split.cp * self.token_bytes(layers, split, cache))
-        return Allocation(spare, self.request(layers, context, split, cache).total_bytes)
+        return Allocation(spare, self.request(layers, load.context, split, cache).total_bytes)
 
     def flags(self, split: Split) -> tuple[str, ...]:
         """Any shell words that its server needs besides the layout's."""

@@ -12,7 +12,7 @@ from shared_ops.models.checkpoint import Shapes
 from shared_ops.models.glm53.config import is_linear, stages_without_both_kinds
 from shared_ops.models.glm53.tensors import text_shapes, tower_shapes
 from shared_ops.runtime.arithmetic import cdiv, round_up
-from twinhull.footprints.base import Allocation, Cache, Footprint, Held, Split
+from twinhull.footprints.base import Allocation, Cache, Footprint, Held, Load, Split
 from twinhull.footprints.latent import AXES, row_dtype
 from twinhull.footprints.weight_formats import FLOAT32, HALF_BYTES, UNQUANTIZED, WeightFormat
 
@@ -74,8 +74,8 @@ class Glm53Footprint(Footprint):
             kv_dtype=row_dtype(cache),
         )
 
-    def allocation(self, layers: range, context: int, split: Split, cache: Cache) -> Allocation:
-        request = self.request(layers, context, split, cache)
+    def allocation(self, layers: range, load: Load, split: Split, cache: Cache) -> Allocation:
+        request = self.request(layers, load.context, split, cache)
         token = self.token_bytes(layers, split, cache)
         if self.engine == "sglang":  # two pools, and the first to fill limits the requests
             shares = request.kv_bytes / (1 - _SGLANG_STATE_SHARE)
@@ -88,7 +88,7 @@ class Glm53Footprint(Footprint):
         block = round(tokens * token)
         states = cdiv(request.state_layers, max(1, block // (tokens * row)))
         # With prefix caching a request holds two states. Its open pools take a block too.
-        return Allocation(block, (cdiv(context, tokens) + 2 * states + 1) * block)
+        return Allocation(block, (cdiv(load.context, tokens) + 2 * states + 1) * block)
 
     def flags(self, split: Split) -> tuple[str, ...]:
         """vLLM takes this model's pictures only in its Rust front end."""

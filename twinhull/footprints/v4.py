@@ -12,7 +12,7 @@ from shared_ops.models.checkpoint import Shapes
 from shared_ops.models.v4 import tensors
 from shared_ops.models.v4.config import DENSE_RATIO, INDEXED_RATIO, pool_span, pool_width, ratios
 from shared_ops.runtime.arithmetic import cdiv, round_up
-from twinhull.footprints.base import Allocation, Cache, Footprint, Held, Split
+from twinhull.footprints.base import Allocation, Cache, Footprint, Held, Load, Split
 from twinhull.footprints.latent import row_dtype
 from twinhull.footprints.weight_formats import FLOAT32, MXFP4, UNQUANTIZED, WeightFormat
 
@@ -22,7 +22,7 @@ _ROPE_BYTES = 2 * 64 * _FLOAT32_BYTES  # a position, in both tables
 
 _VLLM_WINDOW_PAGE, _VLLM_STATE_PAGES = 64, {INDEXED_RATIO: 4, DENSE_RATIO: 8}
 _VLLM_ALIGNMENT = 512
-_VLLM_STEP_TOKENS = 8192  # by default, on its largest cards
+_VLLM_ENTRY_BYTES = 2 * 4  # it keeps each int32 block table twice
 _SGLANG_WINDOW_SHARE, _SGLANG_REQUESTS = 0.1, 256
 _SGLANG_FP8_ALIGNMENT = 576
 
@@ -76,14 +76,14 @@ class V4Footprint(Footprint):
             kv_dtype=row_dtype(cache),
         )
 
-    def allocation(self, layers: range, context: int, split: Split, cache: Cache) -> Allocation:
+    def allocation(self, layers: range, load: Load, split: Split, cache: Cache) -> Allocation:
         if self.engine == "vllm":
-            fixed, request = self._vllm_blocks(layers, context, split, cache)
+            fixed, request = self._vllm_blocks(layers, load, split, cache)
         else:
-            fixed, request = self._sglang_pools(layers, context, cache)
-        return Allocation(fixed + context * _ROPE_BYTES, request)
+            fixed, request = self._sglang_pools(layers, load.context, cache)
+        return Allocation(fixed + load.context * _ROPE_BYTES, request)
 
-    def _vllm_blocks(self, layers: range, context: int, split: Split, cache: Cache) -> Allocation:
+    def _vllm_blocks(self, layers: range, load: Load, split: Split, cache: Cache) -> Allocation:
         """All caches draw on one pool of blocks. A prefill holds a state for each of its tokens."""
         full, sliding = 0, Counter[tuple[int, int]]()  # by a page's tokens and the window's
         window = _VLLM_WINDOW_PAGE, self.config.sliding_window
@@ -93,13 +93,16 @@ class V4Footprint(Footprint):
             page = _VLLM_STATE_PAGES[ratio]
             sliding[page, pool_span(ratio)] += _aligned(page * state_bytes)
         block = max(full, sliding[window] // len(layers))
+        entries = columns = load.context // self.page if full else 0
         kept = in_flight = 0
-        tokens = min(context, (split.pp + 1) * _VLLM_STEP_TOKENS)  # it schedules one step ahead
+        tokens = min(load.context, (split.pp + 1) * load.step_tokens)  # it schedules a step ahead
         for (page, span), size in sliding.items():
-            kept += cdiv(size, block) * (cdiv(span, page) + 1)
-            in_flight += cdiv(size, block) * cdiv(tokens, page)
-        entries = context // self.page if full else 0
-        return Allocation((1 + in_flight) * block, (entries + kept) * block)
+            groups = cdiv(size, block)
+            kept += groups * (cdiv(span, page) + 1)
+            in_flight += groups * cdiv(tokens, page)
+            columns += groups * load.context // page  # a table spans the context, window or not
+        tables = load.step_requests * columns * _VLLM_ENTRY_BYTES
+        return Allocation((1 + in_flight) * block + tables, (entries + kept) * block)
 
     def _sglang_pools(self, layers: range, context: int, cache: Cache) -> Allocation:
         """The windows get a share of all tokens, and each request a ring for ratio 128."""

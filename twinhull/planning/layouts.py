@@ -10,12 +10,13 @@ from shared_ops.formats import PLAIN
 from shared_ops.hybrid.engine_dtypes import served_dtype
 from shared_ops.runtime.arithmetic import cdiv, round_up
 from twinhull.caches import FP8_FLAGS, cache_under, checked_stages, footprint_of, plain_flags
-from twinhull.footprints.base import Cache, Split
+from twinhull.footprints.base import Cache, Load, Split
 from twinhull.planning.gpus import Card
 from twinhull.planning.weights import Weights
 
 MOST_GPUS = 256
 _MOST_STAGES = 32
+_GB10 = 121
 _MIB, _GIB = 2**20, 2**30
 
 
@@ -65,6 +66,13 @@ def reserved_bytes(card: Card, gpus: int) -> int:
     return (driver + fixed + batch_tokens * 3 // 2 + graph_batch * 2 + gpus * 128) * _MIB
 
 
+def vllm_step(card: Card) -> tuple[int, int]:
+    """The defaults of `--max-num-batched-tokens` and `--max-num-seqs` in `vllm serve`."""
+    if card.memory < 70 * _GIB or "a100" in card.name.lower() or card.arch == _GB10:
+        return 2048, 256
+    return 8192 if card.memory < 160 * _GIB else 16384, 1024
+
+
 class Planner:
     """`model` is what `build_config` returns, settled."""
 
@@ -111,12 +119,12 @@ class Planner:
 
     def _stages(self, split: Split, cache: Cache, context: int) -> list[Stage]:
         footprint = self.footprint
-        context = round_up(context, footprint.page * split.cp)
+        load = Load(round_up(context, footprint.page * split.cp), *vllm_step(self.card))
         usable = self.card.memory - reserved_bytes(self.card, split.tp * split.pp)
         stages = []
         for layers in checked_stages(footprint, split):
             weights = self.weights.stage_bytes(layers, split)
-            fixed, request = footprint.allocation(layers, context, split, cache)
+            fixed, request = footprint.allocation(layers, load, split, cache)
             token = footprint.token_bytes(layers, split, cache)
             stages.append(Stage(layers, weights, usable - weights - fixed, token, request))
         return stages
