@@ -2,6 +2,9 @@
 
 import dataclasses
 import os
+import reprlib
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +20,7 @@ from twinhull.config_file import MAX_LAYERS, ConfigFile
 
 # Read by no sizing, and able to make transformers look for other packages or files.
 _IGNORED = ("auto_map", "transformers_version", "torch_dtype")
+_MOST_SUSPECTS = 128
 _MODEL_TYPES = tuple(dict.fromkeys([*(family.model_type for family in FAMILIES), *HYBRID_FAMILIES]))
 _PAST_THE_LIMIT = {
     "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
@@ -46,7 +50,7 @@ def build_config(file: ConfigFile) -> SimpleNamespace:
         cause = f"{fault['loc'][0]}: {fault['msg']}; got {fault['input']!r:.80}"
         raise ValueError(f"{file.path}: {cause}") from error
     except Exception as error:  # config classes raise all kinds, their own included
-        raise ValueError(f"{file.path}: {error}") from error
+        raise ValueError(f"{file.path}: {_blame(fields)}{error}") from error
     return SimpleNamespace(
         text_config=config,
         vision_config=vision,
@@ -119,6 +123,16 @@ def _build(fields: dict[str, Any]) -> Any:
             "per_layer_config gives layers their own sizes, which twinhull cannot size"
         )
     return _instance(config_class, fields)
+
+
+def _blame(fields: dict[str, Any]) -> str:
+    """Names a field without which the config would build: a bare KeyError, say, does not."""
+    small = {name: value for name, value in fields.items() if name != "quantization_config"}
+    for name in (None, *islice(small, _MOST_SUSPECTS)):
+        with suppress(Exception):
+            _build({other: value for other, value in small.items() if other != name})
+            return f"cannot use {name}={reprlib.repr(small[name])}: " if name else ""
+    return ""
 
 
 def _build_tower(file: ConfigFile, family: Any) -> Any:

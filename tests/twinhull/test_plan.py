@@ -223,6 +223,8 @@ def test_a_config_that_cannot_be_planned_is_one_line(twinhull, tmp_path, changes
     [
         (fields(V4) | {"vision_n_layers": 32}, "vision_n_layers"),
         (fields(V4) | {"compress_ratios": [4] * 10**5}, "compress_ratios"),
+        (fields(V4) | {"compress_ratios": [2] * 44}, "compress_ratios"),
+        (fields(V4) | {"head_dim": 0}, "head_dim=0"),
         (fields(V4) | {"num_hash_layers": 10**12}, "num_hash_layers"),
         (fields(V4) | {"o_lora_rank": 10**12}, "wo_a"),
         (GLM_53 | {"text_config": {}}, "index_kpool=16"),
