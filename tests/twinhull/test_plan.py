@@ -134,7 +134,8 @@ def test_no_layout_cuts_a_quantised_block(twinhull):
 def test_what_a_card_cannot_run(twinhull):
     words = ("plan", V32, "--gpus", 24, "--engine", "sglang", "--gpu")
     assert twinhull.json(*words, "A100-80GB")["layouts"]
-    assert "sm80 or newer" in twinhull.text(*words, "sm75", "--gpu-memory=99GB", status=1)
+    for name in ("sm75", "Tesla V100-SXM2-32GB"):
+        assert "sm80 or newer" in twinhull.text(*words, name, "--gpu-memory=99GB", status=1)
 
 
 def test_gpus_that_no_layout_can_use_are_left_over(twinhull):

@@ -26,19 +26,23 @@ CARDS = (
     Card("H200", 90, 143_771 * _MIB),
     Card("B200", 100, 183_359 * _MIB),
 )
+_OLDER_ARCHS = {"P100": 60, "P40": 61, "V100": 70, "T4": 75, "2080": 75}  # by a word of the name
 _NAMES = ", ".join(card.name for card in CARDS)
 
 
 def named_card(name: str, memory: int | None) -> Card:
-    """A card of the table. With `memory` any other, which is the oldest unless named as sm89 is."""
-    key = "-".join(re.findall(r"[A-Z0-9]+", name.upper())).removeprefix("NVIDIA-")
+    """A card of the table. With `memory` any other, an sm80 unless its name says otherwise."""
+    words = re.findall(r"[A-Z0-9]+", name.upper())
+    key = "-".join(words).removeprefix("NVIDIA-")
     for card in CARDS:
         if card.name == key:
             return card._replace(memory=memory or card.memory)
     if memory is None:
         raise ValueError(f"--gpu must be one of {_NAMES}, or come with --gpu-memory; got {name!r}")
-    arch = re.fullmatch(r"SM-?(\d{2,3})", key)
-    return Card(name, int(arch[1]) if arch else OLDEST_ARCH, memory)
+    if arch := re.fullmatch(r"SM-?(\d{2,3})", key):
+        return Card(name, int(arch[1]), memory)
+    older = (_OLDER_ARCHS[word] for word in words if word in _OLDER_ARCHS)
+    return Card(name, min(older, default=OLDEST_ARCH), memory)
 
 
 def local_cards() -> tuple[Card, int]:
