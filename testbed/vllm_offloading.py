@@ -1,6 +1,7 @@
 """vLLM's `OffloadingConnector` without a GPU: only the copies themselves are stood in for."""
 
 import ctypes
+from itertools import islice, product
 
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
@@ -46,6 +47,8 @@ class _Copier(OffloadingWorker):
 
 
 def _pages(pointers, chunks):
-    (caches,) = pointers.group_data_ref_counts
-    keys = [(cache, chunk) for cache in range(caches) for chunk in chunks.chunk_ids.tolist()]
+    keys, ids = [], iter(chunks.chunk_ids.tolist())
+    groups = zip(pointers.group_data_ref_counts, pointers.group_block_counts, strict=True)
+    for caches, blocks in groups:
+        keys += product(range(caches), islice(ids, blocks))
     return zip(keys, pointers.ptrs.tolist(), pointers.sizes.tolist(), strict=True)

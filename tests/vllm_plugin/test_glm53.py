@@ -115,6 +115,7 @@ def test_bfloat16_with_the_fp8_cache():
         ({"enable_lora": True}, "--enable-lora with GLM-5.3-Flash"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size with GLM-5.3-Flash"),
         ({"prefix_match_unit": 2}, "--prefix-match-unit"),
+        ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
         ({"pipeline_parallel_size": 3}, "each stage needs a linear and a sparse layer"),
         ({"hf_overrides": {"text_config": {"index_kpool": 8}}}, "index_kpool=8"),
     ],

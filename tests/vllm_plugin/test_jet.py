@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from vllm.config import KVTransferConfig
 
 from shared_ops import JetNemotronConfig
 from shared_ops.hybrid import request_memory
@@ -50,7 +51,7 @@ def _pools(model):
     return [pool for layer in model.modules() if hasattr(layer, "mix") for pool in layer.kv_cache]
 
 
-def _poison_states(llm):
+def poison_states(llm):
     llm.apply_model(lambda model: [pool[1:].fill_(torch.nan) for pool in _pools(model)])
 
 
@@ -149,7 +150,7 @@ class TestWithDefaults:
 
     def test_in_slots_that_hold_nan(self, engine):
         engine.reset_prefix_cache()
-        engine.call(_poison_states)
+        engine.call(poison_states)
         check(engine)
 
     def test_the_state_is_as_large_as_the_sizing_says(self, engine):
@@ -272,6 +273,10 @@ def test_a_missing_tensor_is_named(tmp_path):
         Engine(jet.write_variant(tmp_path, tensors)).__enter__()
 
 
+def connected_by(name):
+    return {"kv_transfer_config": KVTransferConfig(kv_connector=name, kv_role="kv_both")}
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
@@ -280,6 +285,9 @@ def test_a_missing_tensor_is_named(tmp_path):
         ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
         ({"hf_overrides": {"layer_types": ["attn"] * 4}}, "layer_types without a jet layer"),
         ({"offload_group_size": 2}, "--offload-group-size"),
+        ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
+        (connected_by("NixlConnector"), "--kv-transfer-config with NixlConnector"),
+        (connected_by("ExampleConnector"), "--kv-transfer-config with ExampleConnector"),
         ({"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras"),
         ({"enable_lora": True, "quantization": "fp8_per_tensor"}, "--enable-lora with --quant"),
         ({"quantization": "fp8_per_block"}, "--quantization fp8_per_block"),

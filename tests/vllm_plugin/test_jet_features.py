@@ -1,4 +1,4 @@
-"""Jet-Nemotron in vLLM with LoRA adapters, and with weights quantized as they load."""
+"""Jet-Nemotron in vLLM with LoRA adapters, an offloaded cache, and weights quantized at load."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,8 @@ import torch
 from testbed.cases import jet_nemotron as jet
 from testbed.cases.jet_adapters import write_adapters
 from testbed.vllm_engine import ON_GPU, Engine, EngineError
-from tests.vllm_plugin.test_jet import ATTENTION
+from testbed.vllm_offloading import TRANSFER_CONFIG
+from tests.vllm_plugin.test_jet import ATTENTION, poison_states
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,17 @@ def test_two_adapters_and_the_base_model_in_one_batch(tmp_path):
     if not ON_GPU:
         for answer, folder in zip(answers, merged, strict=True):
             jet.assert_follows_the_formulas([answer], folder)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs float32")
+def test_a_prefix_comes_back_from_the_host_with_its_states():
+    with Engine(jet.TINY, kv_transfer_config=TRANSFER_CONFIG) as engine:
+        for prompt in (jet.PROMPTS[-1], jet.PROMPTS[0]):  # a step stores those of the step before
+            engine.generate([prompt], prompt_logprobs=False)
+        engine.reset_prefix_cache()
+        engine.call(poison_states)
+        jet.assert_reproduces(engine.generate(jet.PROMPTS[-1:], jet.NEW_TOKENS, False))
+        assert engine.counter("vllm:external_prefix_cache_hits") == 256
 
 
 def _to_fp8(x, scale):

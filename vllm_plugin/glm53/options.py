@@ -12,7 +12,7 @@ def unsupported(config: "VllmConfig") -> list[str]:
     from vllm import envs
     from vllm.distributed.utils import get_pp_indices
 
-    model, cache = config.model_config, config.cache_config
+    model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
     text, ranks = model.hf_text_config, config.parallel_config.pipeline_parallel_size
     stages = (range(*get_pp_indices(text.num_hidden_layers, rank, ranks)) for rank in range(ranks))
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
@@ -22,6 +22,7 @@ def unsupported(config: "VllmConfig") -> list[str]:
         ),
         # A hit inside a pool would find none of that pool's tokens.
         "--prefix-match-unit": cache.prefix_match_unit is not None,
+        "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
         "--use-replayssm": cache.use_replayssm,
         "--mm-encoder-only": getattr(model.multimodal_config, "mm_encoder_only", False),
         "decode_backend=latency_specialized": extra.get("decode_backend") == "latency_specialized",

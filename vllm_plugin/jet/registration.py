@@ -6,13 +6,16 @@ from shared_ops.models.families import JET_NEMOTRON
 from vllm_plugin.compat import jet as compat
 from vllm_plugin.compat.graphs import split_graphs_at
 from vllm_plugin.compat.jet_scheduler import SKIP_QUIET_STEPS, warn_of_slow_scheduling
+from vllm_plugin.sparse_mla.connectors import connector_names
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
 
 [ARCHITECTURE] = JET_NEMOTRON.architectures
 LAYER_OP = "jet_layer"
 _ONLINE_FP8 = ("fp8_per_tensor", "fp8")  # the second is its older name
+# They cut a state up by the layout of Mamba2 or GDN, and raise at any other once it has loaded.
+_RESHARDING_CONNECTORS = ("Nixl", "MoRIIO")
 
 
 def register() -> None:
@@ -42,6 +45,7 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
     from vllm import envs
 
     method, lora = config.model_config.quantization, config.lora_config
+    scheduler = config.scheduler_config
     requested = {
         "--speculative-config": config.speculative_config is not None,
         f"--quantization {method} (use fp8_per_tensor)": method not in (None, *_ONLINE_FP8),
@@ -49,6 +53,19 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         "--fully-sharded-loras": lora and lora.fully_sharded_loras,
         "layer_types without a jet layer": not config.model_config.hf_config.linear_layer_ids,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
+        "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }
-    return [option for option, is_requested in requested.items() if is_requested]
+    refused = [option for option, is_requested in requested.items() if is_requested]
+    return refused + _unsupported_connectors(config.kv_transfer_config)
+
+
+def _unsupported_connectors(transfer: "KVTransferConfig | None") -> list[str]:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    if transfer is None or not (names := list(connector_names(vars(transfer)))):
+        return []
+    reshards = any(name.startswith(_RESHARDING_CONNECTORS) for name in names)
+    if not reshards and KVConnectorFactory.supports_hma_config(transfer):
+        return []
+    return [f"--kv-transfer-config with {' and '.join(names)} (it cannot move a jet layer's state)"]

@@ -41,7 +41,7 @@ def unsupported(config: "VllmConfig") -> list[str]:
     cache, refused = config.cache_config, []
     if config.kv_transfer_config is not None:
         served = f"use {', '.join(WHOLE_PAGE_CONNECTORS)} or a MultiConnector of those"
-        for name in _names(vars(config.kv_transfer_config)):
+        for name in connector_names(vars(config.kv_transfer_config)):
             if name not in WHOLE_PAGE_CONNECTORS:
                 refused.append(f"--kv-transfer-config with {name} ({served})")
             elif name == "MooncakeConnector" and not trusts_pages():
@@ -53,12 +53,12 @@ def unsupported(config: "VllmConfig") -> list[str]:
     return refused
 
 
-def _names(transfer: dict[str, Any]) -> Iterator[str]:
+def connector_names(transfer: dict[str, Any]) -> Iterator[str]:
     name = transfer.get("kv_connector")
     if module := transfer.get("kv_connector_module_path"):
         yield f"{module}.{name}"
     elif name == "MultiConnector":
         for part in transfer.get("kv_connector_extra_config", {}).get("connectors", ()):
-            yield from _names(part)
+            yield from connector_names(part)
     elif name is not None:
         yield name
