@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 
 import shared_ops as ops
+from shared_ops.formats import format_named
 from shared_ops.jet import JetWeights, SequenceBatch, jet_core, project_token, projection_layout
 from shared_ops.runtime.usage import USAGE_DIR_VARIABLE, note_usage, read_usage
 
@@ -45,15 +46,15 @@ class _Inputs:
         return self.ints(torch.randperm(_KEYS // _PAGE, generator=self._generator)[None])
 
 
-def _sparse_mla(kv_format: str, make: _Inputs) -> torch.Tensor:
-    width, dtype = (576, None) if kv_format == "plain" else (656, torch.uint8)
-    kv = make.zeros(_KEYS // _PAGE, _PAGE, width, dtype=dtype)
-    latent, rope = make.normal(_KEYS, 512), make.normal(_KEYS, 64)
+def _sparse_mla(kv_format: str, width: int, make: _Inputs) -> torch.Tensor:
+    page = format_named(kv_format)
+    kv = make.zeros(_KEYS // _PAGE, _PAGE, page.row_size or width, dtype=page.dtype)
+    latent, rope = make.normal(_KEYS, 512), make.normal(_KEYS, 64) if width > 512 else None
     ops.write_mla_cache(latent, rope, kv, make.ints(range(_KEYS)), kv_format=kv_format)
     positions = make.ints([range(start, start + 3 * _TOPK, 3) for start in (-90, 0, 100)])
     slots = ops.positions_to_slots(positions, make.block_table(), make.ints([0] * 3), _PAGE)
-    q = make.normal(3, 64, 576)
-    return ops.sparse_mla_attention(q, kv, slots, 576**-0.5, kv_format=kv_format)[0]
+    q = make.normal(3, 64, width)
+    return ops.sparse_mla_attention(q, kv, slots, width**-0.5, kv_format=kv_format)[0]
 
 
 def _two_caches(make: _Inputs) -> torch.Tensor:
@@ -178,8 +179,10 @@ def _experts(weight_format: str, make: _Inputs) -> torch.Tensor:
 
 _Check = Callable[[_Inputs], torch.Tensor]
 _CHECKS: dict[str, _Check] = {
-    "sparse MLA": partial(_sparse_mla, "plain"),
-    "sparse MLA, fp8 cache": partial(_sparse_mla, "fp8_ds_mla"),
+    "sparse MLA": partial(_sparse_mla, "plain", 576),
+    "sparse MLA, fp8 cache": partial(_sparse_mla, "fp8_ds_mla", 576),
+    "sparse MLA, GLM-5.3's cache": partial(_sparse_mla, "plain", 512),
+    "sparse MLA, GLM-5.3's fp8 cache": partial(_sparse_mla, "fp8_nope", 512),
     "sparse MLA, V4's two caches": _two_caches,
     "sparse MLA's norm and rope": _latent_inputs,
     "indexer": _indexer,
