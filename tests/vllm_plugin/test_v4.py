@@ -115,6 +115,12 @@ def test_two_ranks_with_a_whole_prompt(kind):
         check_cold_and_cached(engine)
 
 
+@pytest.mark.exhaustive
+def test_expert_parallelism():
+    with Engine(checkpoint(), tensor_parallel_size=2, enable_expert_parallel=True) as engine:
+        check(engine, reference.prompts()[-1:])
+
+
 def cache_pages(llm):
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context
     caches = (layer.kv_cache for layer in layers.values() if hasattr(layer, "kv_cache"))
