@@ -54,6 +54,15 @@ def test_a_prefix_hit_finds_both_caches(engine, family):
     assert [answer.cached_tokens for answer in runs] == [0, 128]
 
 
+def _dense_prefill_rows(llm):
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    return {x.chunked_prefill_workspace_size for x in layers if hasattr(x, "kv_b_proj")}
+
+
+def test_no_memory_is_kept_for_a_dense_prefill(engine):
+    assert engine.call(_dense_prefill_rows) == {0}
+
+
 def _tensorize(llm, path):
     from vllm.model_executor.model_loader import tensorizer
 

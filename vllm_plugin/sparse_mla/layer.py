@@ -24,6 +24,8 @@ class SparseLayer(MultiHeadLatentAttentionWrapper):
         # Adapters run on vLLM's second stream themselves.
         self._most_forked = graphed if graphed and not config.lora_config else 0
         self.mla_attn.impl.outer = self
+        # vLLM's profiler would keep 4 GiB from the cache for a dense prefill that never runs.
+        self.mla_attn._chunked_prefill_workspace_size = 0
         if self.indexer is not None:
             self.indexer.follow(self.indexer_rope_emb, self.mla_attn.layer_name)
 
