@@ -12,7 +12,8 @@ class PoolState(NamedTuple):
 
     Position p of request r stands in block `table[r, p // page_size]`, at row `p % rows`. So a
     block is a page if `rows` is `page_size`, and a ring of its page's last tokens if it is less.
-    No row is read before it is written, so a block needs no clearing.
+    No row is read before it is written, so a block needs no clearing. From whole pages, though not
+    from rings, a request may read what another writes in the same call.
 
     Attributes:
         values, scores: `[blocks, rows, width]`, strided at will but for the last dimension, in the
@@ -48,3 +49,9 @@ class PoolCall(NamedTuple):
     def members(self) -> int:
         """The tokens that one entry pools."""
         return self.ratio * (1 + self.overlap)
+
+    @property
+    def saves_first(self) -> bool:
+        """A ring is read first, since a long step's end takes the rows that its start needs."""
+        page_size = self.state.page_size
+        return page_size is not None and self.state.values.shape[1] >= page_size

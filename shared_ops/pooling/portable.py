@@ -38,8 +38,12 @@ def gated_pool(call: PoolCall) -> None:
     )
     paging = kept_values.shape[1], page_size or 0
     pool = _pooler(call.ratio, call.members, call.out.shape[1], call.steps.pairs, *paging)
+    save, blocks = _saver(width, *paging), cdiv(tokens, tuning.save_tile(width)["BLOCK_T"])
+    if call.saves_first:
+        save((blocks,), batch, state)
     pool((tokens,), batch, state, bias, bias.stride(0), kernel_steps(call.steps), call.out)
-    _saver(width, *paging)((cdiv(tokens, tuning.save_tile(width)["BLOCK_T"]),), batch, state)
+    if not call.saves_first:
+        save((blocks,), batch, state)
 
 
 @cache

@@ -15,10 +15,13 @@ def gated_pool(call: PoolCall) -> None:
     live = (positions >= 0) & (requests >= 0) & (requests < len(call.state.table))
     _check_order(requests[live], positions[live], live.nonzero()[:, 0])
     call.out.zero_()
+    if call.saves_first:
+        _save(call, live.nonzero()[:, 0])
     closing = (live & ((positions + 1) % call.ratio == 0)).nonzero()[:, 0]
     for piece in row_pieces(len(closing), call.members * call.values.shape[1]):
         call.out[closing[piece]] = _entries(call, closing[piece]).to(call.out.dtype)
-    _save(call, live.nonzero()[:, 0])
+    if not call.saves_first:
+        _save(call, live.nonzero()[:, 0])
 
 
 def _check_order(requests: Tensor, positions: Tensor, tokens: Tensor) -> None:

@@ -112,6 +112,9 @@ def test_a_reload_must_be_whole_and_leaves_the_model_as_it_was(engine):
 def test_two_ranks_with_a_whole_prompt(kind):
     """The second pipeline stage begins with a hash-routed layer."""
     with Engine(checkpoint(), attention_backend=BACKEND, **{f"{kind}_parallel_size": 2}) as engine:
+        # The second request hits blocks that the first computes in the same step, as with `n=2`.
+        twins = check(engine, reference.prompts()[:1] * 2, prompt_logprobs=False)
+        assert [answer.cached_tokens for answer in twins] == [0, 256]
         check_cold_and_cached(engine)
 
 

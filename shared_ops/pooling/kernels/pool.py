@@ -1,6 +1,4 @@
-"""Gated pooling. One launch reads the state, and the next writes it: the end of a long step takes
-the rows of a ring that the step's first entry needs.
-"""
+"""Gated pooling. One launch reads the state, and another writes it."""
 
 from typing import Any, NamedTuple
 

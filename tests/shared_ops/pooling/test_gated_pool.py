@@ -60,6 +60,14 @@ def test_a_prefix_resumes_from_the_end_of_a_page(device, backend, layout):
 
 
 @each_backend
+def test_a_request_resumes_from_whole_pages_that_another_writes_in_the_same_step(device, backend):
+    requests = Requests(device, [12, 12], **V4_INDEX, page_size=4, rows=4)
+    requests.inputs[1][:8] = requests.inputs[0][:8]
+    requests.state.table[1, :2] = requests.state.table[0, :2]
+    requests.step(backend, (1, 8, 12), (0, 0, 12))
+
+
+@each_backend
 def test_rejected_drafts_are_redone_from_a_larger_ring(device, backend):
     drafts = 3
     requests = Requests(device, [12], **GLM, rows=4 + drafts - 1)
