@@ -31,9 +31,16 @@ def role_of(suffix: str) -> str:
     return _ROLES.get(suffix, suffix)
 
 
+def _multiplies_e4m3() -> bool:
+    """Whether the engines give fp8 weights to the tensor cores as they are, where NaN shows."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+
+
 def refuse_nan_bytes(name: str, tensor: torch.Tensor) -> None:
     """The engines' Marlin kernels would read an e4m3 NaN as a finite number."""
     if tensor.dtype != torch.float8_e4m3fn or not tensor.numel():
+        return
+    if name.endswith(".weight") and _multiplies_e4m3():  # V3.2's would take a rank over a minute
         return
     # The two NaNs are the largest signed byte and the largest unsigned: 60 times `isnan`'s speed.
     if tensor.view(torch.int8).amax() == 0x7F or tensor.view(torch.uint8).amax() == 0xFF:
