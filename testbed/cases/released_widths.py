@@ -15,7 +15,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS = random_prompts((4300, 4100, 3900), VOCAB_SIZE)  # about twice the tokens that top-k keeps
 NEW_TOKENS = 128
 ON_SGLANG = {"gpu": True, "stock": True, "gpu_gib": 5}
-VLLM_GIB = 8  # its profile run takes up to 4 for a dense prefill
+VLLM_GIB = 6
 WRITING_GIB = 4
 
 _JUDGED = 1024  # only late tokens leave out enough keys for the selection to show
