@@ -21,7 +21,7 @@ help:
 	@echo "make demo [ENGINE=sglang]  serve small models through the plugin"
 	@echo "make test                  lint, types and the tests, as in CI"
 	@echo "make test-all              the same, on every compile target and layout"
-	@echo "make test-gpu              on a GPU, the tests that use it; all of them with REPEATS=1"
+	@echo "make test-gpu              on a GPU, every test that uses it"
 	@echo "make test-quick            lint and the tests that start no engine"
 	@echo "make envs                  build .venv-vllm and .venv-sglang"
 	@echo "make performance           on a GPU, print the benchmarks' tables and put them in docs/"
@@ -85,7 +85,6 @@ VLLM_PYTHON ?= .venv-vllm/bin/python
 SGLANG_PYTHON ?= .venv-sglang-gpu/bin/python
 GPU_NEEDS ?= .venv-vllm/.ready .venv-sglang-gpu/.ready $(FLA)/.unpacked
 GPU_PYTEST := -m pytest --gpu --quiet --durations=5 --dist=loadgroup --no-loadscope-reorder
-GPU_PYTEST += $(if $(REPEATS),--repeats)
 OPERATOR_WORKERS ?= 9
 GPU_SUITES := gpu-vllm gpu-sglang gpu-operators gpu-a100 gpu-whole
 .PHONY: $(GPU_SUITES)

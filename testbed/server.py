@@ -26,6 +26,7 @@ from testbed.loopback import child_environment
 
 MODEL_NAME = "model"
 START_SECONDS = 900
+QUEUED_START_SECONDS = 3600  # on a shared GPU, where it may have to wait for every other test
 REQUEST_SECONDS = 900
 STOP_SECONDS = 60
 # Below the ports that Linux and SGLang hand out. The step leaves room for those derived from one.
@@ -168,7 +169,8 @@ class Server:
         return [root, *root.children(recursive=True)]
 
     def _wait_until_ready(self):
-        deadline = time.monotonic() + START_SECONDS
+        seconds = QUEUED_START_SECONDS if gpu_memory.is_shared() else START_SECONDS
+        deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(requests.ConnectionError):
                 if self.request(self._ready_path).ok:

@@ -50,16 +50,6 @@ def test_only_the_hardware_excuses_a_skip(run_on, capability, skipped):
 
 
 @pytest.mark.parametrize(
-    ("capability", "flags", "passed"),
-    [((9, 0), (), 0), ((9, 0), ("--repeats",), 1), ((8, 0), (), 1)],
-)
-def test_only_hopper_leaves_out_repeats(run_on, monkeypatch, capability, flags, passed):
-    monkeypatch.setattr(gpu_plan, "REPEATS", ["test_on_any_device"])
-    result = run_on(capability, "-k", "any_device", *flags)
-    result.assert_outcomes(passed=passed)
-
-
-@pytest.mark.parametrize(
     ("capability", "arch", "outcome"),
     [((9, 0), 80, "passed"), ((9, 0), 90, "errors"), ((8, 9), 89, "skipped")],
 )
@@ -73,7 +63,7 @@ def test_an_a100s_tests_run_only_as_one(run_on, monkeypatch, capability, arch, o
 def test_the_plan_names_operator_tests_that_exist():
     command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "tests/shared_ops"]
     collected = subprocess.check_output(command, text=True)
-    patterns = *gpu_plan.AS_AN_A100, *gpu_plan.REPEATS, *gpu_plan.CLAIMS_GIB
+    patterns = *gpu_plan.AS_AN_A100, *gpu_plan.CLAIMS_GIB
     assert [pattern for pattern in patterns if not re.search(pattern, collected)] == []
 
 

@@ -3,8 +3,6 @@
 Nearly all of an operator test's time on a GPU goes to compiling its kernels' variants.
 """
 
-import re
-
 # These run as an A100 too: its tilings, its integer e4m3, the encoder's fixed peak, chunks of 64.
 AS_AN_A100 = (
     r"test_serving_sizes_are_right_and_repeatable\[plain-(17|300)-(16|64)-ampere",
@@ -35,19 +33,6 @@ AS_AN_A100 = (
     r"test_nothing_is_found\[memcheck-triton-(indexer|encoder)",
 )
 
-# Hopper leaves these out unless asked. `make test` interprets the first three kinds, whose portable
-# kernels Hopper does not pick. The others only add a size to what a neighbour checks.
-REPEATS = (
-    r"(test_attention|test_two_caches|test_flash_mla|test_windows|test_selection).py.*\[.*triton",
-    r"(jet/test_(operators|properties|extremes)|test_jet_mixer).py.*\[.*triton",
-    r"test_(attention_matches_float64|it_is_written_and_read|the_bytes_of_a_page)\[.*triton",
-    r"test_serving_sizes_are_right_and_repeatable\[.*-(8|32|128)-triton",
-    r"test_two_caches_of_every_length\[fp8_dsv4-(8|32)-triton",
-    r"test_a_value_that_is_not_finite_shows_as_nan\[.*(pow2|nope)-triton",
-    r"test_tower_sized_batches\[triton-lengths.-(64|128)",
-    r"test_torch_compile_traces_the_whole_call\[(Convolution|DeltaRule)",
-)
-
 # The memory of the tests that need more than a worker's own GiB.
 CLAIMS_GIB = {
     r"(past|beyond)_two_(billion|gigabytes|to_the_31)": 9,
@@ -64,7 +49,3 @@ FIRST = (
     r"_widths|_released|a100|glm53_gpu",
     r"test_nothing_is_found|test_random|_two_billion",
 )
-
-
-def matches(patterns, test):
-    return any(re.search(pattern, test) for pattern in patterns)

@@ -22,7 +22,6 @@ _WORKERS_GIB = 30
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help=__doc__)
     parser.addoption("--as-a100", action="store_true", help="with --gpu and -n: a few, as sm80")
-    parser.addoption("--repeats", action="store_true", help="with --gpu: leave none out on Hopper")
 
 
 def _is_hopper():
@@ -44,10 +43,8 @@ def _is_wanted(item):
     marked = any(item.get_closest_marker(name) for name in ("gpu", "any_device"))
     if not (marked or "device" in item.fixturenames):
         return False
-    if item.config.getoption("as_a100"):
-        return gpu_plan.matches(gpu_plan.AS_AN_A100, item.nodeid)
-    is_repeat = gpu_plan.matches(gpu_plan.REPEATS, item.nodeid) and _is_hopper()
-    return item.config.getoption("repeats") or not is_repeat
+    as_a100 = item.config.getoption("as_a100")
+    return not as_a100 or any(re.search(tests, item.nodeid) for tests in gpu_plan.AS_AN_A100)
 
 
 def _longest_first(item):
