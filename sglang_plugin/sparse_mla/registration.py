@@ -16,7 +16,7 @@ from sglang_plugin.compat.v4 import read_converted_configs
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.platforms.registration import active_device
 from sglang_plugin.sparse_mla.allowed import Allowed, allowed_options
-from shared_ops.models.families import FAMILIES, Family, family_of
+from shared_ops.models.families import DEEPSEEK_V4, FAMILIES, GLM_5, Family, family_of
 from shared_ops.runtime.devices import gpu_of
 from shared_ops.runtime.log import warn_once
 
@@ -73,12 +73,19 @@ def _stock_cannot_run(server_args: Any, family: Family) -> bool:
         return False
     if (arch := gpu_of(torch.device("cuda")).arch) < 90:
         reason = f"kernels for {family.name} need sm90 or newer, and this GPU is sm{arch}"
+    elif arch // 10 == 12 and not _has_sm120_kernels(family, args.kv_cache_dtype):
+        reason = f"kernels for {family.name} on this cache need sm100, and this GPU is sm{arch}"
     elif _glue(family.model_type).stock_needs_deep_gemm(arch) and not find_spec("deep_gemm"):
         reason = f"indexer for {family.name} needs DeepGEMM, which is not installed"
     else:
         return False
     warn_once(f"choosing {_FLAG}: SGLang's own {reason}")
     return True
+
+
+def _has_sm120_kernels(family: Family, cache_dtype: str) -> bool:
+    """For the others, SGLang picks TensorRT-LLM's on any Blackwell. There, `auto` means fp8."""
+    return family is DEEPSEEK_V4 or (family is GLM_5 and cache_dtype in ("auto", "fp8_e4m3"))
 
 
 def _served_family(config: Any) -> Family | None:

@@ -62,7 +62,7 @@ def observe():
     from sglang.srt.models import deepseek_v2
     from sglang.srt.models.registry import ModelRegistry
 
-    from testbed.cases import deepseek_v4, jet_nemotron, sparse_mla
+    from testbed.cases import deepseek_v4, glm53, jet_nemotron, sparse_mla
 
     found = report.collect()
     parts = (
@@ -83,7 +83,14 @@ def observe():
         "jet": settled(jet_nemotron.TINY),
         "glm": settled(glm, "--attention-backend", "twinhull_sparse_mla"),
         "glm_without_the_flag": {arch: chosen_on(arch, glm)[0] for arch in (80, 89, 90)},
-        "v32_without_the_flag": {arch: chosen_on(arch, v32)[0] for arch in (80, 90)},
+        "v32_without_the_flag": {arch: chosen_on(arch, v32)[0] for arch in (80, 90, 100)},
+        "sm120": {
+            "v32": chosen_on(120, v32)[0],
+            "glm": chosen_on(120, glm)[0],
+            "glm_in_bf16": chosen_on(121, glm, "--kv-cache-dtype", "bfloat16")[0],
+            "glm53": chosen_on(120, glm53.checkpoint())[0],
+            "v4": chosen_on(120, v4)[0],
+        },
         "v32_without_deep_gemm": chosen_on(90, v32, deep_gemm=False)[0],
         "v32_with_stock_kernels": chosen_on(80, v32, "--dsa-decode-backend", "fa3")[0],
     }

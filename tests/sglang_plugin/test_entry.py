@@ -74,7 +74,9 @@ def test_every_feature_installs_on_the_stock_cuda_platform():
     assert report["glm"] == ["twinhull_sparse_mla", "disabled", "full"]
     ours = "twinhull_sparse_mla"
     assert report["glm_without_the_flag"] == {"80": ours, "89": ours, "90": "dsa"}
-    assert report["v32_without_the_flag"] == {"80": ours, "90": "dsa"}
+    assert report["v32_without_the_flag"] == {"80": ours, "90": "dsa", "100": "dsa"}
+    stock = {"glm": "dsa", "v4": "dsv4"}
+    assert report["sm120"] == stock | dict.fromkeys(("v32", "glm_in_bf16", "glm53"), ours)
     assert (report["v32_without_deep_gemm"], report["v32_with_stock_kernels"]) == (ours, "dsa")
     # The attention backend, the experts' runner, and whether ours take the place of that.
     older, newer = ([ours, "auto", is_older] for is_older in (True, False))
