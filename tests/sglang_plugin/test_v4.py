@@ -93,3 +93,17 @@ def test_fp8_cache_is_as_close_as_its_rounding_allows():
     with SglangServer(checkpoint(), *FLAGS, *FLOAT32, "--kv-cache-dtype", "fp8_e4m3") as server:
         reference.assert_close(answers(server), torch.float32, fp8_cache=True)
         assert backends_of(server) == {"reference"}
+
+
+@pytest.mark.parametrize(
+    "pools",
+    [
+        ("--max-total-tokens", 2 * PAGE),
+        ("--max-total-tokens", 16 * PAGE, "--swa-full-tokens-ratio", 0.15),
+    ],
+    ids=["entries", "windows"],
+)
+def test_a_cache_that_admits_no_request_stops_the_server(pools):
+    server = SglangServer(checkpoint(), *FLAGS, *pools)
+    with pytest.raises(RuntimeError, match="admits no request"), server:
+        pass
