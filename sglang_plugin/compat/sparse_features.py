@@ -102,6 +102,17 @@ def project_queries_alike(model: Any) -> None:
             module._use_min_latency_q_b_gemm = False
 
 
+def refuse_weight_updates(model: Any) -> None:
+    """SGLang gathers the other ranks' query weights once, and an update leaves those copies stale.
+
+    Remove when it gathers them again, or refuses by itself.
+    """
+    model._derived_weight_cache_error = (
+        "twinhull: an update would not reach each rank's copy of the others' query weights; "
+        "start with --no-dcp-replicate-q-proj"
+    )
+
+
 SPECULATION_HOOKS = (
     draft_with_our_backend,
     capture_the_drafts_extension,

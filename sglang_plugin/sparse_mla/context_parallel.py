@@ -8,6 +8,7 @@ from sglang.srt.layers.attention.dsa.dsa_dcp import DcpPageTableCache, localize_
 from sglang.srt.layers.dcp.layout import is_mla_dcp_lse_base_on_e
 from sglang.srt.runtime_context import get_parallel
 
+from sglang_plugin.compat.sparse_features import refuse_weight_updates
 from sglang_plugin.flags import SPARSE_MLA_BACKEND
 from sglang_plugin.sparse_mla.backend import SparseMlaBackend
 from shared_ops import sparse_mla_attention
@@ -21,6 +22,8 @@ class ContextParallelBackend(SparseMlaBackend):
         self.lse_scale = 1.0 if is_mla_dcp_lse_base_on_e(SPARSE_MLA_BACKEND) else math.log2(math.e)
         self.last_selection = DcpPageTableCache()  # for the layers that share a top-k
         super().__init__(runner)
+        if get_parallel().dcp_replicate_q_proj:
+            refuse_weight_updates(runner.model)
 
     def _map_tokens(self, batch: Any, longest: int) -> None:
         super()._map_tokens(batch, longest)

@@ -26,13 +26,15 @@ pytestmark = [pytest.mark.slow, on_cpu]
 
 GLM, V32 = "glm_moe_dsa", "deepseek_v32"
 COMMON = (*FLAGS, *FLOAT32, "--skip-server-warmup")
+DCP = ("--tp", 2, "--dcp-size", 2, "--dcp-comm-backend", "a2a")  # as on CUDA
 
 
 def test_context_parallelism_with_mtp_and_a_split_prefill():
-    ranks = ("--tp", 2, "--dcp-size", 2, "--dcp-comm-backend", "a2a")  # as on CUDA
-    with InterpretedServer(
-        mtp.checkpoint(GLM), *COMMON, *MTP, *ranks, "--max-total-tokens", 320
-    ) as server:
+    flags = (*COMMON, *MTP, *DCP, "--max-total-tokens", 320, "--admin-api-key", "test")
+    with InterpretedServer(mtp.checkpoint(GLM), *flags) as server:
+        server.headers["Authorization"] = "Bearer test"
+        reply = server.request("/update_weights_from_disk", {"model_path": str(checkpoint(GLM))})
+        assert (reply.status_code, "--no-dcp-replicate-q-proj" in reply.text) == (400, True)
         assert_mtp_works(server, GLM)
         # More rows than either rank has.
         long_prompt = reference.settled_prompt(mtp._model(GLM), 330, 1)
@@ -42,6 +44,15 @@ def test_context_parallelism_with_mtp_and_a_split_prefill():
         ]
     assert shares
     assert all(abs(2 * own - tokens) <= 1 for own, tokens in shares)
+
+
+@pytest.mark.exhaustive
+def test_context_parallelism_in_16_bits_where_a_rank_projects_every_head():
+    flags = (*FLAGS, *DCP, "--skip-server-warmup")
+    with InterpretedServer(mtp.checkpoint(GLM), *flags) as server:
+        answers = server.generate(mtp.BATCH[3:], 14)
+        assert "prepared full-head Q weights for 2 MLA layers" in server.log()
+    mtp.assert_close(GLM, answers)
 
 
 def ranks_that_prefilled(server):
