@@ -134,6 +134,7 @@ _STAND_INS = {
 if __name__ == "__main__":
     resolve_name("sglang.srt.plugins:load_plugins")()
     resolve_name("sglang_plugin.sparse_mla.family").NEED_STOCK_PLATFORM = ()
+    resolve_name("sglang_plugin.platforms.registration").ALLOWED_ON_A_CPU = {}
     torch.cuda.synchronize = lambda: None
     for flag, stand_in in _STAND_INS.items():
         if flag in sys.argv:

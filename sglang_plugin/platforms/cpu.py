@@ -17,7 +17,7 @@ _LAPTOP_DEFAULTS = {
     "chunked_prefill_size": 2048,
     "mem_fraction_static": 0.85,
 }
-_STATES_PER_REQUEST = 3  # what the radix cache reserves for a hybrid model
+_STATES_PER_REQUEST = 4  # what the radix cache reserves for a hybrid model with pages
 
 
 class TwinhullCpuPlatform(CpuDeviceMixin, SRTPlatform):

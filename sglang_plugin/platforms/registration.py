@@ -14,6 +14,21 @@ from shared_ops.runtime.log import warn_once
 
 _NAME = "the twinhull platform"
 _SGLANGS_LORA_BACKEND = "csgmv"
+# With any other value, SGLang calls a compiler or CUDA: once the weights have loaded, or later.
+ALLOWED_ON_A_CPU: dict[str, tuple[Any, ...]] = {
+    "enable_torch_compile": (False,),
+    "enable_hierarchical_cache": (False,),
+    "enable_memory_saver": (False,),
+    "offload_group_size": (-1, 0),
+    "enable_paged_experts": (False,),
+    "moe_a2a_backend": ("none",),
+    "enable_single_batch_overlap": (False,),
+    "enable_eplb": (False,),
+    "expert_distribution_recorder_mode": (None,),
+    "enable_return_routed_experts": (False,),
+    "enable_forward_pass_metrics": (False,),
+    "kv_canary": ("none",),
+}
 
 
 def active_device() -> str | None:
@@ -36,7 +51,7 @@ def configure(server_args: Any) -> None:
     options.refuse_options(server_args, _NAME, {"device": (active_device(),)})
     options.disable_graphs(server_args, _NAME, "prefill")
     if active_device() == "cpu":
-        options.refuse_options(server_args, _NAME, {"enable_torch_compile": (False,)})
+        options.refuse_options(server_args, f"a CPU on {_NAME}", ALLOWED_ON_A_CPU)
         options.disable_graphs(server_args, _NAME, "decode")
         _choose_lora_backend(server_args)
         warn_once("SGLang has no device here, so the CPU serves, slowly")

@@ -32,6 +32,8 @@ _EVERY_FAMILY: Allowed = {
     "enable_lora": (None, False),
     "lora_paths": (None, []),
     "model_impl": ("auto", "sglang"),
+    "is_embedding": (False,),
+    "kv_canary": ("none",),
     # These move pages to another memory, or to another server.
     "disaggregation_mode": ("null",),
     "enable_hierarchical_cache": (False,),

@@ -30,7 +30,6 @@ _ALLOWED_OPTIONS: Allowed = {
     "enable_page_major_kv_layout": (False,),
     "disable_hybrid_swa_memory": (False,),
     "prefill_only_disable_kv_cache": (False,),
-    "kv_canary": ("none",),
     # SGLang's own model brings these.
     "attn_dp_size": (None, 1),
     "attn_cp_size": (1,),
@@ -49,7 +48,6 @@ _ALLOWED_OPTIONS: Allowed = {
     "enable_mis": (False,),
     "enable_mixed_chunk": (False,),
     "training_free_loop": (None,),
-    "is_embedding": (False,),
     "cpu_offload_gb": (0,),
     "offload_group_size": (-1, 0),
 }

@@ -30,7 +30,8 @@ WAY_OUT = "TWINHULL_JET_NEMOTRON=off serves SGLang's own model instead, which is
     ],
     ids=lambda flags: flags[0],
 )
-def test_a_refusal_names_the_option_and_the_way_out(resolve, flags):
+def test_a_refusal_names_the_option_and_the_way_out(resolve, monkeypatch, flags):
+    monkeypatch.setattr("sglang_plugin.platforms.registration.ALLOWED_ON_A_CPU", {})
     with pytest.raises(ValueError, match=f"Jet-Nemotron does not support.* {flags[0]}.*{WAY_OUT}"):
         resolve(jet.TINY, *flags)
 

@@ -23,14 +23,31 @@ SPARSE = ("--attention-backend", "twinhull_sparse_mla")
 def test_laptop_defaults_yield_to_the_users_flags(resolve):
     defaults = resolve(jet.TINY)
     assert (defaults.device, defaults.attention_backend) == ("cpu", "torch_native")
-    assert (defaults.max_total_tokens, defaults.max_mamba_cache_size) == (16384, 48)
+    assert (defaults.max_total_tokens, defaults.max_mamba_cache_size) == (16384, 64)
     chosen = resolve(jet.TINY, "--max-total-tokens", 999, "--max-running-requests", 2)
-    assert (chosen.max_total_tokens, chosen.max_mamba_cache_size) == (999, 6)
+    assert (chosen.max_total_tokens, chosen.max_mamba_cache_size) == (999, 8)
 
 
-def test_the_cpu_platform_refuses_torch_compile(resolve):
-    with pytest.raises(ValueError, match="does not support --enable-torch-compile"):
-        resolve(jet.TINY, "--enable-torch-compile")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-torch-compile",
+        "--enable-hierarchical-cache",
+        "--enable-memory-saver",
+        "--offload-group-size 2",
+        "--enable-paged-experts",
+        "--moe-a2a-backend deepep",
+        "--enable-single-batch-overlap",
+        "--enable-eplb",
+        "--expert-distribution-recorder-mode stat",
+        "--enable-return-routed-experts",
+        "--enable-forward-pass-metrics",
+        "--kv-canary log",
+    ],
+)
+def test_the_cpu_platform_refuses_what_needs_a_gpu(resolve, flags):
+    with pytest.raises(ValueError, match=f"a CPU on the twinhull platform .* {flags}"):
+        resolve(jet.TINY, *flags.split())
 
 
 @pytest.mark.parametrize("size", ["2B", "4B"])
@@ -52,6 +69,7 @@ def test_released_configs_load_without_remote_code(resolve, tmp_path, size):
         ("--enable-nvidia-megakernel",),
         ("--dsa-decode-backend", "fa3"),
         ("--enable-hisparse",),
+        ("--is-embedding",),
     ],
     ids=lambda flags: flags[0],
 )

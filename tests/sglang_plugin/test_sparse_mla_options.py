@@ -25,6 +25,7 @@ DETERMINISTIC = "--enable-deterministic-inference"
 def resolve_as_on_cuda(resolve, monkeypatch):
     from sglang.srt.platforms import current_platform
 
+    monkeypatch.setattr("sglang_plugin.platforms.registration.ALLOWED_ON_A_CPU", {})
     monkeypatch.setattr(family, "NEED_STOCK_PLATFORM", ())
     monkeypatch.setattr(current_platform, "supports_speculative_algorithm", lambda name: True)
     return lambda flags: resolve(mtp.checkpoint("glm_moe_dsa"), *BACKEND, *flags.split())
