@@ -285,6 +285,7 @@ def connected_by(name):
         ({"hf_overrides": {"rope_theta": 5.0}}, "rope_theta"),
         ({"hf_overrides": {"layer_types": ["attn"] * 4}}, "layer_types without a jet layer"),
         ({"offload_group_size": 2}, "--offload-group-size"),
+        ({"prefix_match_unit": 16}, "--prefix-match-unit"),
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
         (connected_by("NixlConnector"), "--kv-transfer-config with NixlConnector"),
         (connected_by("ExampleConnector"), "--kv-transfer-config with ExampleConnector"),

@@ -47,6 +47,7 @@ def model_class(config):
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"block_size": 24}, "--block-size 24"),
+        ({"prefix_match_unit": 16}, "--prefix-match-unit"),
         ({"speculative_config": MTP | {"kv_cache_dtype": "fp8"}}, "its own kv_cache_dtype"),
         ({"speculative_config": MTP, "pipeline_parallel_size": 2}, "with --pipeline-parallel-size"),
         ({"speculative_config": MTP | {"method": "suffix"}}, "method suffix"),

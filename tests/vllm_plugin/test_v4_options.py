@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from testbed.cases import glm53, jet_nemotron, sparse_mla
 from testbed.cases.deepseek_v4 import checkpoint
 from testbed.cases.deepseek_v4_released import released_config
 from testbed.loopback import child_environment
@@ -50,6 +51,25 @@ def inspect_models_in_this_process(monkeypatch):
 def test_an_unsupported_option_is_refused_by_name(options, named):
     with pytest.raises(ValueError, match=f"{BACKEND} does not support .*{re.escape(named)}"):
         engine_config(checkpoint(), attention_backend=BACKEND, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (checkpoint, "NHD"),
+        (glm53.checkpoint, "BLNHC"),
+        (lambda: sparse_mla.checkpoint("glm_moe_dsa"), "LHBNC"),
+        (lambda: jet_nemotron.TINY, "BHLNC"),
+    ],
+    ids=["V4", "GLM-5.3", "GLM-5", "Jet"],
+)
+def test_each_family_refuses_a_layout_that_cannot_hold_its_caches(monkeypatch, model, layout):
+    monkeypatch.setattr(choice, "_gap_in_vllm", lambda family: "as on an A100")
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "BLHNC")
+    engine_config(model())
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", layout)
+    with pytest.raises(ValueError, match=f"does not support VLLM_KV_CACHE_LAYOUT={layout}"):
+        engine_config(model())
 
 
 @pytest.mark.parametrize("release", ["DeepSeek-V4-Flash", "DeepSeek-V4-Pro"])

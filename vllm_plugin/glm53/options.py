@@ -20,8 +20,6 @@ def unsupported(config: "VllmConfig") -> list[str]:
         f"--pipeline-parallel-size {ranks} (each stage needs a linear and a sparse layer)": (
             stages_without_both_kinds(text, stages)
         ),
-        # A hit inside a pool would find none of that pool's tokens.
-        "--prefix-match-unit": cache.prefix_match_unit is not None,
         "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
         "--use-replayssm": cache.use_replayssm,
         "--mm-encoder-only": getattr(model.multimodal_config, "mm_encoder_only", False),

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from shared_ops.models.families import JET_NEMOTRON
+from vllm_plugin import cache_layouts
 from vllm_plugin.compat import jet as compat
 from vllm_plugin.compat.graphs import split_graphs_at
 from vllm_plugin.compat.jet_scheduler import SKIP_QUIET_STEPS, warn_of_slow_scheduling
@@ -45,7 +46,7 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
     from vllm import envs
 
     method, lora = config.model_config.quantization, config.lora_config
-    scheduler = config.scheduler_config
+    scheduler, layer_types = config.scheduler_config, config.model_config.hf_config.layer_types
     requested = {
         "--speculative-config": config.speculative_config is not None,
         f"--quantization {method} (use fp8_per_tensor)": method not in (None, *_ONLINE_FP8),
@@ -54,9 +55,13 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         "layer_types without a jet layer": not config.model_config.hf_config.linear_layer_ids,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
+        "--prefix-match-unit with a swa layer": (
+            config.cache_config.prefix_match_unit and "swa" in layer_types
+        ),
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }
     refused = [option for option, is_requested in requested.items() if is_requested]
+    refused += cache_layouts.unsupported(JET_NEMOTRON)
     return refused + _unsupported_connectors(config.kv_transfer_config)
 
 

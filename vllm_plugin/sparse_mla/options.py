@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from shared_ops.models.families import DEEPSEEK_V32, GLM_5, families, family_of
 from shared_ops.models.sparse.config import shares_topk
-from vllm_plugin import discovery, names
+from vllm_plugin import cache_layouts, discovery, names
 from vllm_plugin.sparse_mla import connectors, speculation
 
 if TYPE_CHECKING:
@@ -72,6 +72,8 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
         f"--block-size {cache.block_size} (use a multiple of {PAGE_MULTIPLE})": (
             cache.block_size % PAGE_MULTIPLE
         ),
+        # Hits end on pages. One inside a pool would find none of that pool's tokens.
+        "--prefix-match-unit": cache.prefix_match_unit is not None,
         "--pipeline-parallel-size above the number of layers": (
             parallel.pipeline_parallel_size > model.hf_text_config.num_hidden_layers
         ),
@@ -88,7 +90,9 @@ def _unsupported_options(config: "VllmConfig") -> list[str]:
     }
     refused = [option for option, is_requested in requested.items() if is_requested]
     family = family_of(model.hf_config, "sparse_mla")
-    if family and family not in _HAVE_SERVING_FEATURES:
+    assert family
+    refused += cache_layouts.unsupported(family)
+    if family not in _HAVE_SERVING_FEATURES:
         own = _serving_features(config)
         if unsupported := _FAMILY_OPTIONS.get(family.model_type):
             own += resolve_name(unsupported)(config)

@@ -17,8 +17,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from shared_ops.models.families import DEEPSEEK_V4
 from shared_ops.models.sparse.chunks import long_requests
-from vllm_plugin import names
+from vllm_plugin import cache_layouts, names
 from vllm_plugin.v4.options import BLOCK_TOKENS
 
 
@@ -95,8 +96,7 @@ class TableBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Pages of different sizes share a block."""
-        return (KVCacheLayout.BLHNC, KVCacheLayout.BLNHC)
+        return tuple(KVCacheLayout[name] for name in cache_layouts.served(DEEPSEEK_V4))
 
     @classmethod
     def supports_kv_connector(cls) -> bool:

@@ -36,7 +36,6 @@ def unsupported(config: "VllmConfig") -> list[str]:
         "--enable-ep-weight-filter": parallel.enable_ep_weight_filter,
         "--enable-prompt-embeds (its first layers route by token id)": model.enable_prompt_embeds,
         "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
-        "--prefix-match-unit": cache.prefix_match_unit is not None,
         "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb > 0,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size > 0,
         "--enable-sleep-mode": model.enable_sleep_mode,
