@@ -1,6 +1,5 @@
 """Tests take turns with a GPU's memory, here without a GPU."""
 
-import os
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -19,12 +18,10 @@ class WaitedError(Exception):
 
 @pytest.fixture
 def pool_of_8(monkeypatch, tmp_path):
-    """Waiting raises. The GPU has as many MiB free as the returned file says."""
-    free = tmp_path / "free"
-    free.write_text("81000 MiB")
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncat {free}")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    """Waiting raises. Returns what nvidia-smi answers about the free memory."""
+    free = Mock(stdout="81000 MiB")
+    monkeypatch.setattr(gpu_memory, "shutil", Mock())
+    monkeypatch.setattr(gpu_memory, "subprocess", Mock(**{"run.return_value": free}))
     monkeypatch.setenv(gpu_memory.POOL_VARIABLE, "8")
     monkeypatch.setattr(gpu_memory, "kept_folder", lambda name: tmp_path)
     monkeypatch.setattr(gpu_memory, "_GPU_LOCK", tmp_path / "gpu")
@@ -54,7 +51,7 @@ def test_nothing_fits_beside_the_whole_gpu(pool_of_8):
 
 
 def test_a_claim_waits_for_the_driver_too(pool_of_8):
-    pool_of_8.write_text("3000 MiB")
+    pool_of_8.stdout = "3000 MiB"
     assert [fits(2), fits(3)] == [True, False]
 
 
