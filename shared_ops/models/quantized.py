@@ -12,6 +12,7 @@ import torch
 
 from shared_ops.models.checkpoint import Shapes, TensorCheck, check_shape
 from shared_ops.runtime.arithmetic import cdiv
+from shared_ops.runtime.devices import gpu_of
 
 _VALUES, _SCALES = "weight", "weight_scale"
 # An engine may load one spelling into a parameter that has another.
@@ -33,7 +34,7 @@ def role_of(suffix: str) -> str:
 
 def _multiplies_e4m3() -> bool:
     """Whether the engines give fp8 weights to the tensor cores as they are, where NaN shows."""
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+    return torch.cuda.is_available() and gpu_of(torch.device("cuda")).arch >= 90
 
 
 def refuse_nan_bytes(name: str, tensor: torch.Tensor) -> None:

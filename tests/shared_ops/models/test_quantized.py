@@ -11,6 +11,7 @@ from shared_ops.models import quantized
 from shared_ops.models.families import GLM_5
 from shared_ops.models.sparse.checkpoint import CheckedLoad
 from shared_ops.models.sparse.tensors import checkpoint_shapes
+from shared_ops.runtime.devices import Gpu
 from testbed.cases.sparse_mla import CONFIGS
 
 MATRIX = "model.layers.1.mlp.experts.3.up_proj"
@@ -37,10 +38,10 @@ def test_a_nan_byte_stops_the_ranks_that_need_it(suffix, code, monkeypatch):
         first_loaded(range(2))
 
 
-@pytest.mark.parametrize(("capability", "is_scanned"), [((8, 9), True), ((9, 0), False)])
-def test_weights_are_scanned_only_before_hopper(capability, is_scanned, monkeypatch):
+@pytest.mark.parametrize(("arch", "is_scanned"), [(89, True), (90, False)])
+def test_weights_are_scanned_only_before_hopper(arch, is_scanned, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(quantized, "gpu_of", lambda device: Gpu(arch, 108, 101_376))
     weight = torch.full((2, 2), torch.nan).to(torch.float8_e4m3fn)
     with pytest.raises(ValueError, match="holds NaN") if is_scanned else nullcontext():
         quantized.refuse_nan_bytes(f"{MATRIX}.weight", weight)
