@@ -10,6 +10,7 @@ LOOPBACK = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
 }
 
 

@@ -24,7 +24,7 @@ def engine_with_nixl(role):
         probe.bind(("127.0.0.1", 0))
         _, port = probe.getsockname()
     env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port)}
-    env |= {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,cuda_copy" if ON_GPU else "tcp"}
+    env["UCX_TLS"] = "tcp,cuda_copy" if ON_GPU else "tcp"
     transfer = {"kv_connector": "NixlConnector", "kv_role": role}
     options = {"attention_backend": BACKEND, "kv_transfer_config": transfer}
     return Engine(checkpoint(FAMILY), env=env, **options)
