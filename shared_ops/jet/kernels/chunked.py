@@ -13,8 +13,10 @@ chunks, with two products between one S and the next. Per token and head, the sc
 them holds γ q, −γ k, writesᵀ K and reads. Keys are split into KEY_TILES tiles of BLOCK_K columns,
 so that K = 96 is not padded to 128.
 
-T is made of cosines alone, so it can be solved in float16. Whatever scales with S, V or a decay
-keeps float32's range: it is multiplied as bfloat16, or as TF32 where the inputs are float16.
+T, Q Kᵀ and Tᵀ K are made of unit vectors alone, so they are multiplied as float16. Tᵀ K needs that
+precision: where keys are nearly parallel, large writes cancel but the keys' rounding errors do not.
+Whatever scales with S, V or a decay keeps float32's range: it is multiplied as bfloat16, or as TF32
+where the inputs are float16.
 """
 
 import triton
@@ -32,6 +34,8 @@ from shared_ops.runtime.triton_helpers import LOG2_E, dot, round_to
 
 # A stronger decay erases the state no better, and would blur the running sum of the later ones.
 _STRONGEST_DECAY = tl.constexpr(-30.0)
+# The norm's epsilon leaves a tiny key short. This factor keeps it above float16's subnormals.
+KEY_SCALE = tl.constexpr(2.0**14)
 
 
 @triton.jit
@@ -93,9 +97,9 @@ def _product(a, b, total, INPUTS: tl.constexpr):
 
 
 @triton.jit
-def _unit_rows(
+def _normalized_rows(
     rows, present, K: tl.constexpr, BLOCK_K: tl.constexpr, KEY_TILES: tl.constexpr,
-    ACTIVATE: tl.constexpr,
+    ACTIVATE: tl.constexpr, LENGTH: tl.constexpr,
 ):  # fmt: skip
     tiles, squares = (), tl.zeros((present.shape[0], BLOCK_K), tl.float32)
     for i in tl.static_range(KEY_TILES):
@@ -104,7 +108,7 @@ def _unit_rows(
         tile = silu(tile.to(tl.float32)) if ACTIVATE else tile.to(tl.float32)
         tiles += (tile,)
         squares += tile * tile
-    scale = inverse_length(tl.sum(squares, 1))[:, None]
+    scale = (inverse_length(tl.sum(squares, 1)) * LENGTH)[:, None]
     return [tile * scale for tile in tiles]
 
 
@@ -159,11 +163,11 @@ def prepare_chunks(
 
     log_decay = tl.load(g + token * g_stride + head, mask=present, other=0.0).to(tl.float32)
     strength = tl.load(beta + token * beta_stride + head, mask=present, other=0.0).to(tl.float32)
-    keys = _unit_rows(
-        k + token * k_stride + head * k_head_stride, present, K, BLOCK_K, KEY_TILES, raw
+    keys = _normalized_rows(
+        k + token * k_stride + head * k_head_stride, present, K, BLOCK_K, KEY_TILES, raw, KEY_SCALE
     )
-    queries = _unit_rows(
-        q + token * q_stride + head * q_head_stride, present, K, BLOCK_K, KEY_TILES, raw
+    queries = _normalized_rows(
+        q + token * q_stride + head * q_head_stride, present, K, BLOCK_K, KEY_TILES, raw, 1.0
     )
     if raw:
         log_decay, strength = gates(log_decay, strength, a_log + head, dt_bias + head)
@@ -176,23 +180,27 @@ def prepare_chunks(
     for i in tl.static_range(KEY_TILES):
         tile = rows + i * BLOCK_K + tl.arange(0, BLOCK_K)
         tl.store(tile, _operand(queries[i] * gamma, dtype), mask=kept)
-        tl.store(tile + keys_width, _operand(keys[i] * -gamma, dtype), mask=kept)
-    keys, queries = [_operand(x, dtype) for x in keys], [_operand(x, dtype) for x in queries]
+        tl.store(
+            tile + keys_width, _operand(keys[i] * (gamma * (-1 / KEY_SCALE)), dtype), mask=kept
+        )
+    keys, queries = [x.to(solving) for x in keys], [x.to(solving) for x in queries]
+    strength *= 1 / KEY_SCALE
     key_products = tl.zeros((CHUNK, CHUNK), tl.float32)
     query_products = tl.zeros((CHUNK, CHUNK), tl.float32)
     for i in tl.static_range(KEY_TILES):
-        key_products = _product(keys[i], tl.trans(keys[i]), key_products, dtype)
-        query_products = _product(queries[i], tl.trans(keys[i]), query_products, dtype)
+        key_products = dot(keys[i], tl.trans(keys[i]), key_products)
+        query_products = dot(queries[i], tl.trans(keys[i]), query_products)
 
     scores = tl.where(t[:, None] >= t, query_products, 0.0).to(solving)
-    inverse = _invert(tl.where(t[:, None] > t, -strength[:, None] * key_products, 0.0), solving)
+    lower = tl.where(t[:, None] > t, (strength * (-1 / KEY_SCALE))[:, None] * key_products, 0.0)
+    inverse = _invert(lower, solving)
     between = tl.where(t[:, None] >= t, tl.exp2(running[:, None] - running), 0.0)
     reads = between * dot(scores, inverse) * strength
     tl.store(rows + 3 * keys_width + t, _operand(reads, dtype), mask=kept)
-    writes = _operand(inverse.to(tl.float32) * (tl.exp2(total - running) * strength), dtype)
+    remaining = (tl.exp2(total - running) * strength)[:, None]
     for i in tl.static_range(KEY_TILES):
         tile = rows + 2 * keys_width + i * BLOCK_K + tl.arange(0, BLOCK_K)
-        tl.store(tile, _operand(_product(tl.trans(writes), keys[i], None, dtype), dtype), mask=kept)
+        tl.store(tile, _operand(remaining * dot(tl.trans(inverse), keys[i]), dtype), mask=kept)
 
 
 @batch_kernel
