@@ -51,11 +51,14 @@ def _chunk_kernels(gpu: Gpu, dtype: torch.dtype, state: Pool, crowded: bool) -> 
     if dtype != torch.bfloat16:  # they round the state to the inputs' dtype, so need its range
         return portable.chunk_kernels(gpu, dtype, state, crowded)
     heads, value_dim, key_dim = state.shape
-    chunking, tiles = tuning.hopper_chunks(key_dim), tuning.HOPPER_SCAN
-    options = chunking.constants | tuning.HOPPER_PREPARE
+    chunking = tuning.hopper_chunks(key_dim)
+    tiles = tuning.hopper_scan(gpu, chunking)
+    constants = chunking.constants | {"WIDTH": chunking.scratch_width}
     return ChunkKernels(
-        Launcher(hopper_prepare_chunks, HEADS=heads, K=key_dim, **options),
-        Launcher(hopper_scan_chunks, **state.as_states(), **chunking.constants, **tiles),
+        Launcher(
+            hopper_prepare_chunks, HEADS=heads, K=key_dim, **constants, **tuning.HOPPER_PREPARE
+        ),
+        Launcher(hopper_scan_chunks, **state.as_states(), **constants, **tiles),
         chunking,
         cdiv(value_dim, tiles["BLOCK_V"]),
     )

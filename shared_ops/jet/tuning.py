@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_ops.runtime.arithmetic import cdiv, next_power_of_2
+from shared_ops.runtime.arithmetic import cdiv, next_power_of_2, round_up
 from shared_ops.runtime.devices import Gpu
 
 Tuning = dict[str, Any]
@@ -18,7 +18,6 @@ Tuning = dict[str, Any]
 _THREE_PROGRAMS = {"maxnreg": 168}
 # "Gated delta rule prefill": 316 µs for 1 × 16384 tokens, and 221 for 8 × 2048.
 HOPPER_PREPARE: Tuning = {"num_warps": 4, **_THREE_PROGRAMS}
-HOPPER_SCAN: Tuning = {"BLOCK_V": 64, "num_warps": 4}
 # "Convolution, recurrence and norm": 30.6 µs at batch 32.
 HOPPER_TAPS: Tuning = {"BLOCK_T": 32, "BLOCK_N": 128, "num_warps": 8}
 WINDOW_CHANNELS = 256
@@ -143,10 +142,17 @@ class Chunking(NamedTuple):
 
 
 def hopper_chunks(key_dim: int) -> Chunking:
-    """A second key tile is half as wide."""
+    """A second key tile is half as wide. A scratch row is padded to whole cache lines."""
     block_k, tiles = (64, 2) if 64 < key_dim <= 96 else (next_power_of_2(key_dim), 1)
-    width = (tiles + 1) * block_k + 2 * 64
+    width = round_up(64 + 3 * (tiles + 1) * block_k // 2, 64)
     return Chunking(64, block_k, tiles, torch.bfloat16, width, decays=64, aligned_values=True)
+
+
+def hopper_scan(gpu: Gpu, chunking: Chunking) -> Tuning:
+    """A stage holds a chunk's scratch and values."""
+    rows = 64
+    stage_bytes = chunking.tokens * (chunking.scratch_width + rows) * chunking.dtype.itemsize
+    return {"BLOCK_V": rows, "STAGES": _stages(gpu, stage_bytes, 4, reserved=2048), "num_warps": 4}
 
 
 def _scan_buffers(gpu: Gpu, chunking: Chunking) -> int:

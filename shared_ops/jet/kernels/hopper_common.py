@@ -11,6 +11,7 @@ from shared_ops.runtime.offsets import are_malformed
 
 TILE = gl.constexpr(64)
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_ZERO_BLOCK = gl.constexpr(32)
 _PREFETCH = gl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
 batch_kernel = gluon.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=BATCH_TENSORS)
@@ -25,12 +26,13 @@ def is_malformed(cu_seqlens, sequences, tokens):
 
 @gluon.jit
 def key_columns(TILE_INDEX: gl.constexpr, BLOCK_K: gl.constexpr):
-    """Where a tile's queries and keys start in a scratch row. Reads and writes come first.
+    """Where a tile's γ q, k and writesᵀ K start in a scratch row. Reads come first.
 
     A second tile is half as wide. This order keeps every tile within whole cache lines.
     """
-    queries: gl.constexpr = 2 * (TILE + TILE_INDEX * BLOCK_K)
-    return queries, queries + (BLOCK_K >> TILE_INDEX)
+    queries: gl.constexpr = TILE + 3 * TILE_INDEX * BLOCK_K
+    width: gl.constexpr = BLOCK_K >> TILE_INDEX
+    return queries, queries + width, queries + 2 * width
 
 
 @gluon.jit
@@ -46,6 +48,15 @@ def tile_rows(base, stride, count, WIDTH: gl.constexpr, LANES: gl.constexpr):
     t = gl.arange(0, TILE, gl.SliceLayout(1, layout))[:, None]
     column = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     return base + t.to(gl.int64) * stride + column, t < count
+
+
+@gluon.jit
+def triangle_rows(base, stride, count):
+    """As `tile_rows` for a lower triangular tile, whose blocks of zeros need not cross memory."""
+    pointers, present = tile_rows(base, stride, count, TILE, 8)
+    t = gl.arange(0, TILE, gl.SliceLayout(1, pointers.type.layout))[:, None]
+    column = gl.arange(0, TILE, gl.SliceLayout(0, pointers.type.layout))[None, :]
+    return pointers, present & (column < (t // _ZERO_BLOCK + 1) * _ZERO_BLOCK)
 
 
 @gluon.jit

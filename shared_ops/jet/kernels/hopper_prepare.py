@@ -1,15 +1,15 @@
 """`prepare_chunks` on sm90, for chunks of 64 tokens in bfloat16. chunked.py has the formulas.
 
 A program is one warpgroup, for one head of one chunk. Explicit layouts spare the portable kernel's
-conversions, and let every load start at once. The scratch holds reads, writes, γ q and k, and
-`decays` every token's γ, so the scan applies γ and writes itself.
+conversions, and let every load start at once. The scratch holds reads, γ q, k and writesᵀ K, and
+`decays` every token's γ, so the scan applies γ to k itself.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from shared_ops.jet.kernels.chunked import chunk_place, decay_exponent
+from shared_ops.jet.kernels.chunked import KEY_SCALE, chunk_place, decay_exponent
 from shared_ops.jet.kernels.common import gates, inverse_length, silu
 from shared_ops.jet.kernels.hopper_common import (
     SQUARE,
@@ -19,6 +19,7 @@ from shared_ops.jet.kernels.hopper_common import (
     new_tiles,
     operand,
     tile_rows,
+    triangle_rows,
 )
 from shared_ops.runtime.gluon_compat import barrier
 from shared_ops.runtime.gluon_helpers import VECTOR_LAYOUT, fence_and_sync
@@ -55,10 +56,9 @@ def _unit_rows(tiles, ACTIVATE: gl.constexpr):
 
 
 @gluon.jit
-def _store(target, stride, count, tile, LANES: gl.constexpr):
-    pointers, present = tile_rows(target, stride, count, tile.shape[1], LANES)
-    rounded = gl.convert_layout(tile.to(target.dtype.element_ty), pointers.type.layout)
-    gl.store(pointers, rounded, present)
+def _store(rows, tile):
+    pointers, present = rows
+    gl.store(pointers, gl.convert_layout(tile.to(gl.bfloat16), pointers.type.layout), present)
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def _against_keys(tiles, SIDE: gl.constexpr):
 
 @gluon.jit
 def _invert(lower, apart, squares):
-    """(I + lower)⁻¹, as the portable `_double_blocks`. Also leaves it in `squares.index(1)`."""
+    """Leave (I + lower)⁻¹ in `squares.index(1)`, by the portable `_double_blocks`' steps."""
     zeros = gl.zeros([TILE, TILE], gl.float32, SQUARE)
     squares.index(0).store((-lower).to(gl.float16))
     inverse = gl.where(apart == 0, 1.0, gl.where(apart == 1, -lower, 0.0)).to(gl.float16)
@@ -88,7 +88,17 @@ def _invert(lower, apart, squares):
             inverse += warpgroup_mma(coupling, squares.index(1), zeros, use_acc=False).to(
                 gl.float16
             )
-    return inverse.to(gl.float32)
+
+
+@gluon.jit
+def _written_keys(inverse, keys, running, strengths, total):
+    """A tile of writesᵀ K. The decays come last, as they need float32's range."""
+    width: gl.constexpr = keys.shape[1]
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    down: gl.constexpr = gl.SliceLayout(1, layout)
+    remaining = gl.exp2(total - running.load(down)) * strengths.load(down)
+    zeros = gl.zeros([TILE, width], gl.float32, layout)
+    return remaining[:, None] * warpgroup_mma(inverse.permute((1, 0)), keys, zeros, use_acc=False)
 
 
 @batch_kernel
@@ -97,7 +107,7 @@ def hopper_prepare_chunks(
     tokens, sequences, num_decodes,
     q_stride, q_head_stride, k_stride, k_head_stride, g_stride, beta_stride,
     HEADS: gl.constexpr, K: gl.constexpr, BLOCK_K: gl.constexpr, KEY_TILES: gl.constexpr,
-    CHUNK: gl.constexpr,
+    CHUNK: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(CHUNK == TILE)
     head, first, count = chunk_place(
@@ -105,14 +115,12 @@ def hopper_prepare_chunks(
     )
     if count <= 0:
         return
-    dtype: gl.constexpr = scratch.dtype.element_ty
     raw: gl.constexpr = a_log is not None
-    keys_width: gl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
-    stride: gl.constexpr = HEADS * 2 * (keys_width + TILE)
+    stride: gl.constexpr = HEADS * WIDTH
     # All allocated up front, so that no address serves tiles of two widths (see tuning.chunks).
     tiles = ()
     for i in gl.static_range(KEY_TILES):
-        tiles += (new_tiles(dtype, 2, BLOCK_K >> i),)
+        tiles += (new_tiles(gl.float16, 2, BLOCK_K >> i),)
     squares = new_tiles(gl.float16, 2, TILE)
     vectors = gl.allocate_shared_memory(gl.float32, [2, TILE], VECTOR_LAYOUT)
     running, strengths = vectors.index(0), vectors.index(1)
@@ -132,19 +140,21 @@ def hopper_prepare_chunks(
     total, sums = gl.sum(exponent, 0), gl.associative_scan(exponent, 0, _add)
     gl.store(decays + gl.program_id(0).to(gl.int64) * TILE + t, gl.exp2(sums))
     running.store(sums)
-    strengths.store(strength)
+    strengths.store(strength * (1 / KEY_SCALE))
 
-    scratch += first * stride + head * (stride // HEADS)
+    scratch += first * stride + head * WIDTH
     keys = _unit_rows(keys, raw)
     for i in gl.static_range(KEY_TILES):
-        tiles[i].index(0).store(keys[i].to(dtype))
-        _store(scratch + key_columns(i, BLOCK_K)[1], stride, count, keys[i], _LANES)
+        tiles[i].index(0).store((keys[i] * KEY_SCALE).to(gl.float16))
+        target = scratch + key_columns(i, BLOCK_K)[1]
+        _store(tile_rows(target, stride, count, BLOCK_K >> i, _LANES), keys[i])
     queries = _unit_rows(queries, raw)
     barrier()
     gamma = gl.exp2(running.load(gl.SliceLayout(1, queries[0].type.layout)))[:, None]
     for i in gl.static_range(KEY_TILES):
-        tiles[i].index(1).store(queries[i].to(dtype))
-        _store(scratch + key_columns(i, BLOCK_K)[0], stride, count, queries[i] * gamma, _LANES)
+        tiles[i].index(1).store(queries[i].to(gl.float16))
+        target = scratch + key_columns(i, BLOCK_K)[0]
+        _store(tile_rows(target, stride, count, BLOCK_K >> i, _LANES), queries[i] * gamma)
     fence_and_sync()
     key_products, query_products = _against_keys(tiles, 0), _against_keys(tiles, 1)
 
@@ -155,11 +165,14 @@ def hopper_prepare_chunks(
     key_products, query_products = warpgroup_mma_wait(0, deps=(key_products, query_products))
     scores = operand(causal * query_products, gl.float16, causal)
     # The diagonal is left in: `_invert` only reads blocks below it.
-    inverse = _invert(strengths.load(down)[:, None] * causal * key_products, row ^ column, squares)
-    reads = warpgroup_mma(scores, squares.index(1), gl.zeros_like(inverse), use_acc=False)
+    lower = (strengths.load(down) * (1 / KEY_SCALE))[:, None] * causal * key_products
+    _invert(lower, row ^ column, squares)
+    reads = warpgroup_mma(scores, squares.index(1), gl.zeros_like(lower), use_acc=False)
     running_across, strength_across = running.load(across)[None, :], strengths.load(across)[None, :]
     # Above the diagonal `reads` is zero, so there the factor need only be finite.
     between = gl.exp2(gl.minimum(running.load(down)[:, None] - running_across, 127.0))
-    _store(scratch, stride, count, reads * between * strength_across, 8)
-    writes = inverse * (gl.exp2(total - running_across) * strength_across)
-    _store(scratch + TILE, stride, count, writes, 8)
+    _store(triangle_rows(scratch, stride, count), reads * between * strength_across)
+    for i in gl.static_range(KEY_TILES):
+        writes = _written_keys(squares.index(1), tiles[i].index(0), running, strengths, total)
+        target = scratch + key_columns(i, BLOCK_K)[2]
+        _store(tile_rows(target, stride, count, BLOCK_K >> i, 8 >> i), writes)

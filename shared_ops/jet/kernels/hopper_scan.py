@@ -26,6 +26,7 @@ from shared_ops.jet.kernels.hopper_common import (
     new_tiles,
     operand,
     tile_rows,
+    triangle_rows,
 )
 from shared_ops.runtime.gluon_compat import async_load
 from shared_ops.runtime.gluon_helpers import (
@@ -43,17 +44,16 @@ from shared_ops.runtime.pipeline import (
     wait_full,
 )
 
-_STAGES = gl.constexpr(4)
 _PRODUCER_REGISTERS = gl.constexpr(152)
 
 
 class Ring(NamedTuple):
-    """Buffers indexed by stage. Queries and keys are tuples, with an entry for each key tile."""
+    """Buffers indexed by stage. The first three are tuples, with an entry for each key tile."""
 
     queries: Any
     keys: Any
+    writes: Any  # writesᵀ K
     reads: Any
-    writes: Any
     rows: Any  # the values, then the outputs
     gammas: Any
     pipeline: Any
@@ -70,14 +70,15 @@ def _copy(tile, base, stride, count):
 @gluon.jit
 def _produce(
     ring, v, scratch, decays, out, length, v_stride, out_stride,
-    HEADS: gl.constexpr, KEYS_WIDTH: gl.constexpr,
+    HEADS: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
-    stride: gl.constexpr = HEADS * 2 * (KEYS_WIDTH + TILE)
-    for chunk in range(gl.cdiv(length, TILE) + _STAGES):
+    stride: gl.constexpr = HEADS * WIDTH
+    stages: gl.constexpr = ring.rows.shape[0]
+    for chunk in range(gl.cdiv(length, TILE) + stages):
         stage, first = acquire(ring.pipeline, chunk), gl.to_tensor(chunk * TILE).to(gl.int64)
         left = length - chunk * TILE
-        if chunk >= _STAGES:
-            behind: gl.constexpr = _STAGES * TILE
+        if chunk >= stages:
+            behind: gl.constexpr = stages * TILE
             outputs, present = tile_rows(
                 out + (first - behind) * out_stride, out_stride, left + behind, TILE, 8
             )
@@ -85,12 +86,13 @@ def _produce(
         if left > 0:
             row = scratch + first * stride
             _copy(ring.rows.index(stage), v + first * v_stride, v_stride, left)
-            _copy(ring.reads.index(stage), row, stride, left)
-            _copy(ring.writes.index(stage), row + TILE, stride, left)
+            reads, nonzero = triangle_rows(row, stride, left)
+            async_load(ring.reads.index(stage), reads, nonzero, cache_modifier=".cg")
             for i in gl.static_range(len(ring.keys)):
-                queries, keys = key_columns(i, ring.keys[0].shape[2])
+                queries, keys, writes = key_columns(i, ring.keys[0].shape[2])
                 _copy(ring.queries[i].index(stage), row + queries, stride, left)
                 _copy(ring.keys[i].index(stage), row + keys, stride, left)
+                _copy(ring.writes[i].index(stage), row + writes, stride, left)
             gammas = ring.gammas.index(stage)
             async_load(gammas, decays + first * HEADS + gl.arange(0, TILE, FLAT_LAYOUT))
             commit_copies(ring.pipeline, stage)
@@ -156,21 +158,15 @@ def _consume(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.const
         gamma = ring.gammas.index(stage).load(t.type.layout)
         decay = gl.sum(gl.where(t == TILE - 1, gamma, 0.0), 0)
         recalled = warpgroup_mma_wait(count, deps=(recalled,))
-        residual = operand(values - gamma[None, :] * recalled, dtype, zeros)
-        writes, reads = ring.writes.index(stage), ring.reads.index(stage)
-        written = warpgroup_mma(
-            residual, writes.permute((1, 0)), zeros, use_acc=False, is_async=True
-        )
-        result = warpgroup_mma(residual, reads.permute((1, 0)), result, is_async=True)
+        residual = (values - gamma[None, :] * recalled).to(dtype)
+        reads = ring.reads.index(stage).permute((1, 0))
+        result = warpgroup_mma(operand(residual, dtype, zeros), reads, result, is_async=True)
 
         decayed = [tile * decay for tile in tiles]
-        written = warpgroup_mma_wait(1, deps=(written,))
         updated = ()
         for i in gl.static_range(count):
-            update = operand(written, dtype, decayed[i])
-            updated += (
-                warpgroup_mma(update, ring.keys[i].index(stage), decayed[i], is_async=True),
-            )
+            update, writes = operand(residual, dtype, decayed[i]), ring.writes[i].index(stage)
+            updated += (warpgroup_mma(update, writes, decayed[i], is_async=True),)
 
         _await_chunk(ring, chunk + 1, length)
         result = warpgroup_mma_wait(count, deps=(result,))
@@ -188,7 +184,8 @@ def hopper_scan_chunks(
     tokens, sequences, slots, num_decodes, v_stride, v_head_stride, out_stride, slot_stride,
     HEAD_STRIDE: gl.constexpr, ROW_STRIDE: gl.constexpr,
     HEADS: gl.constexpr, K: gl.constexpr, BLOCK_K: gl.constexpr, KEY_TILES: gl.constexpr,
-    CHUNK: gl.constexpr, V: gl.constexpr, BLOCK_V: gl.constexpr,
+    CHUNK: gl.constexpr, WIDTH: gl.constexpr, V: gl.constexpr, BLOCK_V: gl.constexpr,
+    STAGES: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(CHUNK == TILE and BLOCK_V == TILE and V % TILE == 0)
     sequence, head, first_row = scan_place(num_decodes, HEADS, V, BLOCK_V)
@@ -199,24 +196,24 @@ def hopper_scan_chunks(
     if malformed | (slot < 0) | (slot >= slots) | (end - start < 2):
         return
     dtype: gl.constexpr = scratch.dtype.element_ty
-    keys_width: gl.constexpr = BLOCK_K + (KEY_TILES - 1) * BLOCK_K // 2
-    queries, keys = (), ()
+    queries, keys, writes = (), (), ()
     for i in gl.static_range(KEY_TILES):
-        queries += (new_tiles(dtype, _STAGES, BLOCK_K >> i),)
-        keys += (new_tiles(dtype, _STAGES, BLOCK_K >> i),)
+        queries += (new_tiles(dtype, STAGES, BLOCK_K >> i),)
+        keys += (new_tiles(dtype, STAGES, BLOCK_K >> i),)
+        writes += (new_tiles(dtype, STAGES, BLOCK_K >> i),)
     ring = Ring(
         queries,
         keys,
-        new_tiles(dtype, _STAGES, TILE),
-        new_tiles(dtype, _STAGES, TILE),
-        new_tiles(dtype, _STAGES, TILE),
-        gl.allocate_shared_memory(gl.float32, [_STAGES, TILE], VECTOR_LAYOUT),
-        new_pipeline(_STAGES, THREADS, 1),  # each of the producer's threads commits its copies
+        writes,
+        new_tiles(dtype, STAGES, TILE),
+        new_tiles(dtype, STAGES, TILE),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILE], VECTOR_LAYOUT),
+        new_pipeline(STAGES, THREADS, 1),  # each of the producer's threads commits its copies
     )
     token, length = start.to(gl.int64), end - start
     state += slot * slot_stride + head * HEAD_STRIDE + first_row * ROW_STRIDE
     decays += (first_chunk(start, sequence, num_decodes, CHUNK).to(gl.int64) * HEADS + head) * CHUNK
-    scratch += (token * HEADS + head) * (2 * keys_width + 2 * CHUNK)
+    scratch += (token * HEADS + head) * WIDTH
     v += token * v_stride + head * v_head_stride + first_row
     out += token * out_stride + head * V + first_row
     before_specializing()
@@ -225,7 +222,7 @@ def hopper_scan_chunks(
             (_consume, (ring, state, resumes, length, ROW_STRIDE, K)),
             (
                 _produce,
-                (ring, v, scratch, decays, out, length, v_stride, out_stride, HEADS, keys_width),
+                (ring, v, scratch, decays, out, length, v_stride, out_stride, HEADS, WIDTH),
             ),
         ],
         [4],
