@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shared_ops import gated_rms_norm
+from testbed.cases.jet_formulas import delta_rule
 from tests.shared_ops.jet.problems import KINDS, TOLERANCES, Core, DeltaRule
 from tests.support.memory import scratch_bytes
 from tests.support.tensors import relative_error
@@ -54,6 +55,52 @@ def test_a_huge_memory_behind_a_tiny_decay(dtype, large, backend, device):
     expected, state = problem.exact(slice(None), problem.initial[0][1].double())
     assert relative_error(out[1:], expected[1:]) < TOLERANCES[dtype]
     assert relative_error(problem.pools[0][1], state) < TOLERANCES[dtype]
+
+
+def _nearly_parallel(keys, spread):
+    keys.copy_(keys[0] + spread * torch.randn_like(keys))
+
+
+def _fresh_prompt(kind, length, device):
+    return kind(
+        lengths=[length], resumes=[False], **EVERY_BACKEND, dtype=torch.bfloat16, device=device
+    )
+
+
+@pytest.mark.parametrize("spread", [0, 0.01], ids=["repeated", "nearly parallel"])
+@pytest.mark.parametrize("kind", [DeltaRule, Core])
+def test_parallel_keys_that_never_decay(kind, spread, backend, device):
+    """Each write all but undoes the last. Rounding the keys or the writes to bfloat16 gives 2%."""
+    problem = _fresh_prompt(kind, 192, device)
+    if kind is Core:
+        _, k, _, _, _, decay, beta = problem.layout.split(problem.inputs[0])
+        decay[:], beta[:] = -30, 30
+    else:
+        _, k, _, g, beta = problem.inputs
+        g[:], beta[:] = 0, 1
+    _nearly_parallel(k, spread)
+    problem.check(problem.run(backend))
+
+
+def test_a_long_run_of_parallel_keys_errs_less_than_their_own_rounding(backend, device):
+    """The float64 answer itself moves by 7% when the keys move by up to half an ulp."""
+    problem = _fresh_prompt(DeltaRule, 2048, device)
+    q, k, v, g, beta = problem.inputs
+    g[:], beta[:] = 0, 1
+    _nearly_parallel(k, 0.01)
+    empty = torch.zeros_like(problem.pools[0][1], dtype=torch.float64)
+    ulp = torch.finfo(k.dtype).eps * k.double().abs().log2().floor().exp2()
+    moved = delta_rule(q, k + ulp * (torch.rand_like(ulp) - 0.5), v, g, beta, empty)
+    results = problem.run(backend), problem.pools[0][1]
+    for ours, nearby, exact in zip(results, moved, problem.exact(slice(None), empty), strict=True):
+        assert relative_error(ours, exact) < relative_error(nearby, exact) / 3
+
+
+def test_keys_far_below_the_norms_epsilon(backend, device):
+    """Normalised, they would be among float16's subnormals."""
+    problem = _fresh_prompt(DeltaRule, 70, device)
+    problem.inputs[1].mul_(1e-10)
+    problem.check(problem.run(backend))
 
 
 @pytest.mark.parametrize("length", [1, 9], ids=["decode", "prefill"])
