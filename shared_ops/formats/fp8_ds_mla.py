@@ -37,7 +37,12 @@ if triton_version():
     import triton.language as tl
 
     from shared_ops.formats.addressing import load_bfloat16
-    from shared_ops.formats.fp8_nope import load_scales, load_values, store_row
+    from shared_ops.formats.fp8_nope import (
+        device_scales_for,
+        load_scales,
+        load_values,
+        store_latent,
+    )
     from shared_ops.runtime.triton_helpers import round_to
 
     _LATENT, _ROPE = tl.constexpr(LATENT_DIM), tl.constexpr(ROPE_DIM)
@@ -52,18 +57,18 @@ if triton_version():
         return values
 
     @triton.jit
-    def store_rope(row, rope, ROPE_DIM: tl.constexpr):
+    def store_with_rope(cache, row, latent, rope, ROPE_DIM: tl.constexpr, SCALES_FOR: tl.constexpr):
         rope_dims = tl.arange(0, _ROPE)
         turned = tl.zeros([_ROPE], tl.float32)
-        if ROPE_DIM > 0:
+        if ROPE_DIM > 0:  # before any store, so that its wait for memory overlaps the latent's
             turned = tl.load(rope + rope_dims).to(tl.float32)
+        store_latent(cache, row, latent, SCALES_FOR)
         target = (row.start + _ROPE_AT).to(tl.pointer_type(tl.bfloat16))
         tl.store(target + rope_dims, round_to(turned, tl.bfloat16))
 
     @triton.jit
     def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
-        store_row(cache, row, latent, rope, LATENT_DIM, 0)
-        store_rope(row, rope, ROPE_DIM)
+        store_with_rope(cache, row, latent, rope, ROPE_DIM, device_scales_for)
 
     _device_code = DeviceCode(_load_values, load_scales, _store_row)
 

@@ -28,8 +28,7 @@ if FP8_DS_MLA.device_code:
     import triton
     import triton.language as tl
 
-    from shared_ops.formats.fp8_ds_mla import store_rope
-    from shared_ops.formats.fp8_nope import store_latent
+    from shared_ops.formats.fp8_ds_mla import store_with_rope
     from shared_ops.runtime.e4m3 import power_of_two_scale
 
     _LEAST_AMAX = tl.constexpr(_SMALLEST_AMAX)
@@ -41,8 +40,7 @@ if FP8_DS_MLA.device_code:
 
     @triton.jit
     def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
-        store_latent(cache, row, latent, _device_scales_for)
-        store_rope(row, rope, ROPE_DIM)
+        store_with_rope(cache, row, latent, rope, ROPE_DIM, _device_scales_for)
 
     _device_code = FP8_DS_MLA.device_code._replace(store_row=_store_row)
 

@@ -77,14 +77,14 @@ if triton_version():
         tl.store((row.start + _SCALES_AT).to(tl.pointer_type(tl.float32)) + groups, scales)
 
     @triton.jit
-    def _device_scales_for(amax):
+    def device_scales_for(amax):
         return tl.maximum(amax, _LEAST_AMAX) * _PER_AMAX
 
     @triton.jit
-    def store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
-        store_latent(cache, row, latent, _device_scales_for)
+    def _store_row(cache, row, latent, rope, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr):
+        store_latent(cache, row, latent, device_scales_for)
 
-    _device_code = DeviceCode(load_values, load_scales, store_row)
+    _device_code = DeviceCode(load_values, load_scales, _store_row)
 
 FP8_NOPE = PageFormat(
     name="fp8_nope",
