@@ -124,9 +124,9 @@ def delta_step(
     )
     out += head * V
     malformed = is_malformed(cu_seqlens, sequences, tokens)
-    if malformed | (slot < 0) | (slot >= slots):
-        fill_unserved(out, sequence, start, end, slot, malformed, tokens, out_stride, V, WHOLE_V)
-    elif (sequence < num_decodes) | (end - start == 1):
+    unserved = malformed | (slot < 0) | (slot >= slots)
+    # The usual path comes first: a jump over the other can miss a cold instruction cache.
+    if (unserved == 0) & ((sequence < num_decodes) | (end - start == 1)):
         state += slot * slot_stride + head * HEAD_STRIDE
         row, column = tl.arange(0, BLOCK_V).to(tl.int64), tl.arange(0, WHOLE_V)
         for offset in range(end - start):
@@ -147,3 +147,5 @@ def delta_step(
             )  # fmt: skip
             result = round_to(result, out.dtype.element_ty)
             tl.store(out + token * out_stride + column, result, mask=column < V)
+    if unserved:
+        fill_unserved(out, sequence, start, end, slot, malformed, tokens, out_stride, V, WHOLE_V)
