@@ -8,6 +8,14 @@ from shared_ops.runtime.e4m3 import decode_e4m3
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
 
 
+@triton.jit
+def _decoded(cache, values):
+    if values.dtype == tl.uint16:
+        codes = tl.interleave(values.to(tl.uint8), (values >> 8).to(tl.uint8))
+        values = decode_e4m3(codes, cache.NATIVE_E4M3)
+    return values
+
+
 @triton.jit(do_not_specialize=["count"])
 def mla_cache_read(
     cache, out, out_stride, count,
@@ -17,16 +25,20 @@ def mla_cache_read(
     wanted = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     slots = tl.load(cache.indices + wanted * cache.indices_stride, mask=wanted < count, other=-1)
     rows = locate(cache, slots)
-    targets, exists = out + wanted[:, None] * out_stride, (wanted < count)[:, None]
+    # All loads come first: behind a store that might alias it, each would wait for memory in turn.
+    tiles, scales = (), ()
     for first in tl.static_range(0, LATENT, TILE_WIDTH):
-        values = cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype)
-        if values.dtype == tl.uint16:
-            codes = tl.interleave(values.to(tl.uint8), (values >> 8).to(tl.uint8))
-            values = decode_e4m3(codes, cache.NATIVE_E4M3)
+        tiles += (cache.format.load_values(cache, rows, first, TILE_WIDTH, dtype),)
         if cache.format.load_scales is not None:
-            scales = cache.format.load_scales(cache, rows, first)
-            values = narrow(values.to(tl.float32) * scales[:, None], dtype)
-        tl.store(targets + first + tl.arange(0, TILE_WIDTH)[None, :], values, mask=exists)
+            scales += (cache.format.load_scales(cache, rows, first),)
     if HAS_ROPE:
         rope = cache.format.load_values(cache, rows, LATENT, ROPE, dtype)
+
+    targets, exists = out + wanted[:, None] * out_stride, (wanted < count)[:, None]
+    for i in tl.static_range(len(tiles)):
+        values = _decoded(cache, tiles[i])
+        if cache.format.load_scales is not None:
+            values = narrow(values.to(tl.float32) * scales[i][:, None], dtype)
+        tl.store(targets + i * TILE_WIDTH + tl.arange(0, TILE_WIDTH)[None, :], values, mask=exists)
+    if HAS_ROPE:
         tl.store(targets + LATENT + tl.arange(0, ROPE)[None, :], rope, mask=exists)
