@@ -51,20 +51,21 @@ def attend_to_both(
             attn_sink=attn_sink, out=result[tokens], **options,
         )  # fmt: skip
 
-    def decoded(pages: Pages, tokens: slice, first: torch.Tensor | int, count: int) -> torch.Tensor:
-        count = round_up(count, _ROWS_GRANULE)
-        numbers = first + torch.arange(count, dtype=torch.int32, device=q.device)[None]
-        slots = pages.slots(numbers, request_ids[tokens][:1])[0]
-        rows = q.new_empty((count, 1, q.shape[2]))
-        read_mla_cache(pages.cache, slots, rows[:, 0], kv_format=kv_format)
+    def decoded(pages: Pages, slots: torch.Tensor) -> torch.Tensor:
+        rows = q.new_empty((round_up(len(slots), _ROWS_GRANULE), 1, q.shape[2]))
+        read_mla_cache(pages.cache, slots, rows[: len(slots), 0], kv_format=kv_format)
         return rows
 
     for tokens in chunks:
-        reached = window.rows[tokens]
-        earliest, count = reached[0, -1], sum(reached.shape) - 1
+        reached, slots = window.rows[tokens], window_slots[tokens]
+        # The rows before the first token's, then each token's own.
+        in_order = torch.cat([slots[0, 1:].flip(0), slots[:, 0]])
+        count = round_up(most_entries, _ROWS_GRANULE)
+        numbers = torch.arange(count, dtype=torch.int32, device=q.device)[None]
+        all_entries = entries.pages.slots(numbers, request_ids[tokens][:1])[0]
         attend(
-            *(tokens, decoded(window.pages, tokens, earliest, count), reached - earliest),
-            extra_kv=decoded(entries.pages, tokens, 0, most_entries),
+            *(tokens, decoded(window.pages, in_order), reached - reached[0, -1]),
+            extra_kv=decoded(entries.pages, all_entries),
             extra_indices=entries.rows[tokens],
         )
 
