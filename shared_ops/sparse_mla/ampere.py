@@ -1,4 +1,4 @@
-"""The `ampere` backend: plain rows, from sm80 on. Importing this module imports Gluon."""
+"""The `ampere` backend: plain and fp8 rows, from sm80 on. Importing this module imports Gluon."""
 
 from functools import cache
 from typing import Any
@@ -7,6 +7,7 @@ from shared_ops.runtime.devices import gpu_of
 from shared_ops.sparse_mla import tuning
 from shared_ops.sparse_mla.call import AttentionCall
 from shared_ops.sparse_mla.kernels.ampere import sparse_mla_ampere
+from shared_ops.sparse_mla.kernels.ampere_fp8 import sparse_mla_ampere_fp8
 from shared_ops.sparse_mla.portable import Plan, Problem, portable_plan
 from shared_ops.sparse_mla.sharing import SharedGathers
 
@@ -23,8 +24,17 @@ def _plans(problem: Problem) -> tuple[Plan, SharedGathers | None]:
     return usual, grouping and SharedGathers(grouping, plan)
 
 
+@cache
+def _fp8_plan(problem: Problem) -> Plan:
+    tiling = tuning.ampere_fp8_tiling(problem.heads)
+    return Plan(sparse_mla_ampere_fp8, problem, tiling, BLOCK_H=tiling.heads, STAGES=tiling.stages)
+
+
 def attention(call: AttentionCall) -> None:
     problem = Problem.of(call)
+    if problem.scaled:
+        _fp8_plan(problem).run(call)
+        return
     plan, shared = _plans(problem)
     limit = tuning.ampere_token_limit(gpu_of(problem.device), problem.heads)
     if limit is not None:

@@ -1,5 +1,6 @@
 """The sparse MLA operators' backends, and what each refuses."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ from shared_ops.runtime.dispatch import (
 )
 
 _PACKAGE = "shared_ops.sparse_mla"
-# The formats that the sm90 kernels have a producer for, and the dtypes of q that each allows.
-_HOPPER_FORMATS = {
+# The formats that each Gluon backend reads, and the dtypes of q that each allows.
+_AMPERE_FORMATS = {
     PLAIN: HALF_DTYPES,
-    **dict.fromkeys((FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_DSV4, FP8_NOPE), (torch.bfloat16,)),
+    **dict.fromkeys((FP8_DS_MLA, FP8_DS_MLA_POW2, FP8_NOPE), (torch.bfloat16,)),
 }
+_HOPPER_FORMATS = _AMPERE_FORMATS | {FP8_DSV4: (torch.bfloat16,)}
 _SMALLEST_TILE = 16  # of a product
 
 
@@ -52,36 +54,31 @@ def _portable_refusal(
     return format_refusal(device, dtype, kv_format, alignment)
 
 
-def _hopper_refusal(
+def _gluon_refusal(
+    formats: dict[PageFormat, tuple[torch.dtype, ...]],
     device: torch.device,
     dtype: torch.dtype,
     kv_format: PageFormat = PLAIN,
     alignment: int = 16,
     **traits: Any,
 ) -> str | None:
-    if kv_format not in _HOPPER_FORMATS:
+    if kv_format not in formats:
         return f"it does not know kv_format {kv_format.name!r}"
-    if dtype not in (dtypes := _HOPPER_FORMATS[kv_format]):
+    if dtype not in (dtypes := formats[kv_format]):
         return f"with {kv_format.name}, q must be {' or '.join(map(str, dtypes))}"
     if alignment < 16:
         return "kv's address and strides must be multiples of 16"
     return _portable_refusal(device, dtype, kv_format=kv_format, **traits)
 
 
-def _ampere_refusal(
-    device: torch.device, dtype: torch.dtype, kv_format: PageFormat = PLAIN, **traits: Any
-) -> str | None:
-    if kv_format is not PLAIN:
-        return f"it does not know kv_format {kv_format.name!r}"
-    if traits.get("alignment", 16) < 16:
-        return "kv's address and strides must be multiples of 16"
-    return _portable_refusal(device, dtype, **traits)
-
-
 SPARSE_MLA_ATTENTION = Operator(
     "sparse_mla_attention",
-    hopper_backend(f"{_PACKAGE}.hopper:attention", HALF_DTYPES, _hopper_refusal),
-    ampere_backend(f"{_PACKAGE}.ampere:attention", HALF_DTYPES, _ampere_refusal),
+    hopper_backend(
+        f"{_PACKAGE}.hopper:attention", HALF_DTYPES, partial(_gluon_refusal, _HOPPER_FORMATS)
+    ),
+    ampere_backend(
+        f"{_PACKAGE}.ampere:attention", HALF_DTYPES, partial(_gluon_refusal, _AMPERE_FORMATS)
+    ),
     triton_backend(f"{_PACKAGE}.portable:attention", HALF_DTYPES, _portable_refusal),
     reference_backend(f"{_PACKAGE}.reference:attention"),
 )

@@ -143,6 +143,11 @@ def ampere_tiling(heads: int) -> Tiling:
     return Tiling(16 if heads <= 16 else 32, 32, 8, 2, 1)
 
 
+def ampere_fp8_tiling(heads: int) -> Tiling:
+    """A step reads two stages while a third fills. With 32 heads, that takes 86 KiB."""
+    return ampere_tiling(heads)._replace(stages=3)
+
+
 def ampere_token_limit(gpu: Gpu, heads: int) -> int | None:
     """Past two waves, the portable kernel's blocks of 32 heads are 6 to 16% faster."""
     if portable_tiling(gpu, heads, None).heads < 32:

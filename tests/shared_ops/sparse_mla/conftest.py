@@ -5,8 +5,10 @@ import pytest
 from shared_ops.runtime.devices import ampere_refusal, gluon_refusal
 
 REFUSALS = {"hopper": gluon_refusal, "ampere": ampere_refusal}
-# `ampere` only attends, and only over plain rows.
-NOT_FOR_AMPERE = re.compile(r"fp8|e4m3|v4_byte|either_cache_may_be_empty|test_(cache|read)\.py")
+# `ampere` only attends, and not over DeepSeek V4's fp8 rows.
+NOT_FOR_AMPERE = re.compile(
+    r"dsv4|v4_byte|v4s_rows|either_cache_may_be_empty|test_(cache|read)\.py"
+)
 
 
 @pytest.fixture(scope="session", params=["reference", "triton", "ampere", "hopper"])

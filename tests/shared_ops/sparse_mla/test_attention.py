@@ -47,7 +47,7 @@ def test_split_fp8_values_may_be_far_outside_float16(device, backend, heads, pow
 @pytest.mark.parametrize("heads", [3, 40])
 def test_float16(device, backend, kv_format, heads):
     call = problem(device, 1, heads, dtype=FP16, kv_format=kv_format)
-    if backend == "hopper" and kv_format != "plain":
+    if backend in ("hopper", "ampere") and kv_format != "plain":
         with pytest.raises(ValueError, match="bfloat16"):
             sparse_mla_attention(**call, backend=backend)
     else:

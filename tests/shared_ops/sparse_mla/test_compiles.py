@@ -68,9 +68,9 @@ def launch_every_hopper_tiling():
 
 
 def launch_every_ampere_tiling():
-    call = problem("cpu", heads=128, gap=16) | {"topk_length": torch.ones(2, dtype=torch.int32)}
-    sparse_mla_attention(**call, attn_sink=torch.ones(128), backend="ampere")
-    launch_two_caches("plain", 16, "ampere")
+    launch_attention("ampere", [128])
+    for kv_format in ("plain", "fp8_nope"):
+        launch_two_caches(kv_format, 16, "ampere")
 
 
 def launch_sharing(backend, token_counts):

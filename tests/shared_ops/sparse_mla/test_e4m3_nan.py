@@ -55,7 +55,7 @@ def test_it_shows_in_v4s_rows(device, backend):
 
 
 def test_each_head_of_bfloat16_queries_has_its_own_range(device, backend):
-    """`triton` multiplies them in float16, for the sake of those bytes."""
+    """`triton` and `ampere` multiply them in float16, for the sake of those bytes."""
     call = problem(device, 1, 3, kv_format="fp8_ds_mla")
     call["q"][0, 0] *= 2.0**100
     call["q"][0, 1] = 0

@@ -45,7 +45,14 @@ def test_thousands_of_tokens_of_every_length(device, backend, heads, width):
 
 @pytest.mark.parametrize(
     ("kv_format", "heads"),
-    [("fp8_dsv4", 8), ("fp8_dsv4", 32), ("fp8_dsv4", 70), ("plain", 8), ("plain", 70)],
+    [
+        ("fp8_dsv4", 8),
+        ("fp8_dsv4", 32),
+        ("fp8_dsv4", 70),
+        ("fp8_nope", 70),
+        ("plain", 8),
+        ("plain", 70),
+    ],
 )
 def test_two_caches_of_every_length(device, backend, kv_format, heads):
     for tokens, extra_topk in ((1, 2300), (17, 2300), (300, 512), (1200, 200)):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shared_ops import sparse_mla_attention
-from shared_ops.formats import FORMATS, FP8_DSV4
+from shared_ops.formats import FORMATS, FP8_DS_MLA, FP8_DSV4
 from shared_ops.runtime import devices
 from shared_ops.sparse_mla.backends import SPARSE_MLA_ATTENTION
 from tests.shared_ops.sparse_mla.problems import (
@@ -98,9 +98,15 @@ def test_a_bad_second_cache_is_named(change, message):
 
 @pytest.mark.parametrize(
     ("traits", "expected"),
-    [({}, "ampere"), ({"alignment": 8}, "triton"), ({"kv_format": FP8_DSV4}, "triton")],
+    [
+        ({}, "ampere"),
+        ({"alignment": 8}, "triton"),
+        ({"kv_format": FP8_DS_MLA}, "ampere"),
+        ({"kv_format": FP8_DS_MLA, "alignment": 8}, "triton"),
+        ({"kv_format": FP8_DSV4}, "triton"),
+    ],
 )
-def test_on_sm80_ampere_serves_aligned_plain_rows(monkeypatch, traits, expected):
+def test_on_sm80_ampere_serves_aligned_rows_that_it_knows(monkeypatch, traits, expected):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(devices, "_probe", lambda device: GPUS[80])
     gpu = torch.device("cuda", 0)
