@@ -67,7 +67,7 @@ def run_sanitized(tool, usage_folder, *arguments):
 @pytest.mark.parametrize(
     ("backend", "workload"),
     [("ampere" if x == "sparse_mla_shared" else "triton", x) for x in sanitized.WORKLOADS]
-    + [("ampere", "sparse_mla")]
+    + [("ampere", "sparse_mla"), ("ampere", "sparse_mla_fp8")]
     + [
         pytest.param("hopper", workload, marks=needs_hopper)
         for workload in sanitized.WORKLOADS

@@ -6,12 +6,12 @@ Nearly all of an operator test's time on a GPU goes to compiling its kernels' va
 # These run as an A100 too: its tilings, its integer e4m3, the encoder's fixed peak, chunks of 64.
 AS_AN_A100 = (
     r"test_serving_sizes_are_right_and_repeatable\[plain-(17|300)-(16|64)-ampere",
-    r"test_serving_sizes_are_right_and_repeatable\[fp8_ds_mla-(17|300)-(16|64)-triton",
+    r"test_serving_sizes_are_right_and_repeatable\[fp8_ds_mla-(17|300)-(16|64)-(triton|ampere)",
     r"test_two_caches_of_every_length\[(fp8_dsv4-8-triton|plain-(8|70)-ampere)",
     r"test_a_token_without_slots_gives_zeros\[triton",
     r"test_every_(v4|finite_e4m3)_byte_decodes_exactly.*\[triton",
     r"test_a_value_that_is_not_finite_shows_as_nan\[.*(mla|dsv4|nope)-triton",
-    r"test_it_shows_in_its_token_alone\[triton-3\]",
+    r"test_it_shows_in_its_token_alone\[(triton|ampere)-3\]",
     r"test_every_byte_is_read_as_itself\[fp8_ds_mla-576-triton",
     r"test_ragged_groups_with_sinks\[options0-ampere",
     r"test_a_neighbours_bad_row_does_not_leak\[.*ampere",
