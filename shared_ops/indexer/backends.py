@@ -14,7 +14,7 @@ from shared_ops.runtime.dispatch import (
     triton_backend,
 )
 
-# A program holds all of a token's heads, and four times the top-k, in its registers.
+# A program holds all of a token's heads, and three times the top-k, in its registers.
 _MAX_HEADS = 128
 _KEY_SIZES = (32, 64, 128)
 _MAX_TOPK = 8192

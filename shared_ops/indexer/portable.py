@@ -1,8 +1,8 @@
 """The `triton` backend: grids, scratch memory and launches. `hopper` brings its own scorer."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from shared_ops.indexer.kernels.pages import KernelKeys
 from shared_ops.indexer.kernels.scores import indexer_scores_kernel
 from shared_ops.indexer.kernels.spans import Queries
 from shared_ops.indexer.kernels.topk import topk_kernel
-from shared_ops.runtime.arithmetic import cdiv, next_power_of_2, round_up
+from shared_ops.runtime.arithmetic import cdiv, round_up
 from shared_ops.runtime.checks import dense_rows
 from shared_ops.runtime.devices import Gpu, gpu_of
 from shared_ops.runtime.launch import Launcher
@@ -21,18 +21,21 @@ _ROW_ALIGNMENT = 32  # scores: a cache line
 
 _NO_CACHE = KernelKeys._make([None] * len(KernelKeys._fields))
 
-# (GPU, heads, dim, page size) -> the scoring kernel
-Scorer = Callable[[Gpu, int, int, int], Launcher]
+
+class Kernels(NamedTuple):
+    scorer: Callable[[Gpu, int, int, int], Launcher]  # by GPU, heads, dim and page size
+    # A device function. With it, top-k is launched before the scores are complete.
+    wait_for_scores: Any = None
 
 
-class _TopkPlan(NamedTuple):
-    """Top-k over rows of one length. The kernel describes a row of their scratch."""
+class _Scratch(NamedTuple):
+    """Top-k's memory, for as many tokens as fit. The kernel describes a row."""
 
-    launch: Launcher
-    tiles: int
-    buffers_offset: int
-    buffer_size: int
-    width: int
+    rows: torch.Tensor
+    arrivals: torch.Tensor
+    parts: int
+    lists_offset: int
+    lists_size: int
 
 
 @cache
@@ -42,27 +45,30 @@ def _portable_scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher
     return Launcher(indexer_scores_kernel, **shapes, **tiles, NATIVE=gpu.converts_e4m3)
 
 
+_PORTABLE = Kernels(_portable_scorer)
+
+
 def indexer_scores(
     q: torch.Tensor,
     weights: torch.Tensor,
     keys: PagedKeys,
     out: torch.Tensor,
-    scorer: Scorer = _portable_scorer,
+    kernels: Kernels = _PORTABLE,
 ) -> None:
-    _score(scorer, q, weights, keys, 1, out, out.new_empty(len(out), dtype=torch.int32))
+    arrivals = out.new_empty(len(out), dtype=torch.int32)
+    _score(kernels, q, weights, _kernel_keys(keys), 1, out, arrivals)
 
 
 def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor) -> None:
     """The kernel reads aligned rows, so the scores are copied into its scratch memory."""
     width = scores.shape[1]
-    plan = _topk_plan(gpu_of(out.device), width, out.shape[1], 1)
-    scratch = _scratch(plan, out)
-    rows = scratch.shape[0]
-    chunks = (tensor.split(rows) for tensor in (scores, dense_rows(key_counts), out))
+    scratch = _scratch(width, out)
+    chunks = (tensor.split(len(scratch.rows)) for tensor in (scores, dense_rows(key_counts), out))
     for some_scores, counts, picked in zip(*chunks, strict=True):
-        scratch[: len(counts), :width] = some_scores
+        scratch.rows[: len(counts), :width] = some_scores
+        scratch.arrivals.zero_()
         keys = _NO_CACHE._replace(key_counts=counts, capacity=width)
-        _select(plan, scratch, out.new_zeros(rows), keys, False, picked)
+        _select(_PORTABLE, scratch, keys, False, picked)
 
 
 def indexer_topk(
@@ -72,23 +78,22 @@ def indexer_topk(
     as_slots: bool,
     out: torch.Tensor,
     scores: torch.Tensor | None = None,
-    scorer: Scorer = _portable_scorer,
+    kernels: Kernels = _PORTABLE,
 ) -> None:
     tokens, topk = out.shape
-    plan = _topk_plan(gpu_of(q.device), keys.capacity, topk, keys.cache.shape[1])
-    scratch = _scratch(plan, out)
-    rows = scratch.shape[0]
-    arrivals = out.new_empty(rows)
+    scratch = _scratch(keys.capacity, out)
+    rows = scratch.rows.shape[0]
     chunks = [(q, weights, keys, out)]  # slicing costs the host more than a launch
     if rows < tokens:
         ranges = (slice(start, start + rows) for start in range(0, tokens, rows))
         chunks = [(q[some], weights[some], keys.of_tokens(some), out[some]) for some in ranges]
     min_keys = topk + 1 if scores is None else 1  # fewer keys are all picked, whatever they score
     for index, (queries, head_weights, their_keys, picked) in enumerate(chunks):
-        _score(scorer, queries, head_weights, their_keys, min_keys, scratch, arrivals)
-        _select(plan, scratch, arrivals, _kernel_keys(their_keys), as_slots, picked)
+        seen = _kernel_keys(their_keys)  # any copies come first: top-k reads them before it waits
+        _score(kernels, queries, head_weights, seen, min_keys, scratch.rows, scratch.arrivals)
+        _select(kernels, scratch, seen, as_slots, picked)
         if scores is not None:  # top-k leaves each row's scores at its start
-            found = scratch.gather(1, picked.clamp(min=0).long())
+            found = scratch.rows.gather(1, picked.clamp(min=0).long())
             scores[index * rows :][:rows] = found.masked_fill_(picked < 0, float("-inf"))
 
 
@@ -100,18 +105,30 @@ def _kernel_keys(keys: PagedKeys) -> KernelKeys:
     )  # fmt: skip
 
 
-def _scratch(plan: _TopkPlan, out: torch.Tensor) -> torch.Tensor:
+def _scratch(capacity: int, out: torch.Tensor) -> _Scratch:
     """Rows for all the tokens, or for an even share of them."""
-    tokens = out.shape[0]
-    chunks = cdiv(tokens, max(1, tuning.SCRATCH_BYTES // (4 * plan.width)))
-    return out.new_empty((cdiv(tokens, chunks), plan.width), dtype=torch.float32)
+    tokens, topk = out.shape
+    tile = tuning.topk_tile(topk)
+    width = scores = round_up(max(1, capacity), _ROW_ALIGNMENT)
+    parts, lists = 1, 0
+    if capacity > tile:
+        parts = tuning.topk_parts(gpu_of(out.device), min(tokens, _rows_that_fit(scores)), capacity)
+        lists = min(parts * tile, scores)
+        width += 2 * lists + round_up(parts, _ROW_ALIGNMENT)
+    rows = cdiv(tokens, cdiv(tokens, _rows_that_fit(width)))
+    memory = out.new_empty((rows, width), dtype=torch.float32)
+    return _Scratch(memory, out.new_empty(rows), parts, scores, lists)
+
+
+def _rows_that_fit(width: int) -> int:
+    return max(1, tuning.SCRATCH_BYTES // (4 * width))
 
 
 def _score(
-    scorer: Scorer,
+    kernels: Kernels,
     q: torch.Tensor,
     weights: torch.Tensor,
-    keys: PagedKeys,
+    keys: KernelKeys,
     min_keys: int,
     out: torch.Tensor,
     arrivals: torch.Tensor,
@@ -127,47 +144,28 @@ def _score(
     if (q.storage_offset() | q.stride(0) | q.stride(1)) % 4:  # the kernel may read words
         q = q.clone(memory_format=torch.contiguous_format)
     queries = Queries(q, q.stride(0), q.stride(1), weights, weights.stride(0))
-    scorer(gpu, heads, dim, page_size)(
-        (tokens, splits), queries, _kernel_keys(keys), out, out.stride(0), arrivals,
-        tokens, min_keys, min_span,
-    )  # fmt: skip
+    kernels.scorer(gpu, heads, dim, page_size)(
+        (tokens, splits), queries, keys, out, out.stride(0), arrivals, tokens, min_keys, min_span
+    )
 
 
 def _select(
-    plan: _TopkPlan,
-    scratch: torch.Tensor,
-    arrivals: torch.Tensor,
-    keys: KernelKeys,
-    as_slots: bool,
-    out: torch.Tensor,
+    kernels: Kernels, scratch: _Scratch, keys: KernelKeys, as_slots: bool, out: torch.Tensor
 ) -> None:
     tokens, topk = out.shape
-    to_fill_gpu = cdiv(2 * gpu_of(out.device).multiprocessors, tokens)
-    plan.launch(
-        (tokens, min(plan.tiles, to_fill_gpu)), scratch, arrivals, out, keys, int(as_slots), topk,
-        out.stride(0), plan.width, plan.buffers_offset, plan.buffer_size,
+    page_size = 1 if keys.cache is None else keys.cache.shape[1]
+    _selector(gpu_of(out.device), tuning.topk_tile(topk), page_size, kernels.wait_for_scores)(
+        (tokens, scratch.parts), scratch.rows, scratch.arrivals, out, keys, int(as_slots), topk,
+        out.stride(0), scratch.rows.stride(0), scratch.lists_offset, scratch.lists_size,
     )  # fmt: skip
 
 
-@lru_cache(maxsize=256)
-def _topk_plan(gpu: Gpu, capacity: int, topk: int, page_size: int) -> _TopkPlan:
-    launch, tile = _selector(gpu, next_power_of_2(topk), page_size)
-    tiles = max(1, cdiv(capacity, tile))
-    scores = round_up(max(1, capacity), _ROW_ALIGNMENT)
-    buffer = round_up(tiles * topk, _ROW_ALIGNMENT) if tiles > 1 else 0
-    return _TopkPlan(launch, tiles, scores, buffer, scores + 4 * buffer + tiles * tile // 32)
-
-
 @cache
-def _selector(gpu: Gpu, padded_topk: int, page_size: int) -> tuple[Launcher, int]:
-    tile, warps = tuning.topk_tiles(gpu, padded_topk)
-    launch = Launcher(
+def _selector(gpu: Gpu, tile: int, page_size: int, wait_for_scores: Any) -> Launcher:
+    return Launcher(
         topk_kernel,
         PAGE=page_size,
-        TILE=tile,
-        SMALL_TILE=tile // 4,
-        BLOCK=min(padded_topk, 2048),
-        num_warps=warps,
-        num_stages=1,
+        WAIT_FOR_SCORES=wait_for_scores,
+        **tuning.topk_shapes(gpu, tile),
+        **({"launch_pdl": True} if wait_for_scores else {}),
     )
-    return launch, tile

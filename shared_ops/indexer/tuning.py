@@ -1,9 +1,7 @@
 """Tile sizes for the indexer's kernels, measured on an H100: `python -m benchmarks indexer`."""
 
-from typing import NamedTuple
-
-from shared_ops.runtime.arithmetic import next_power_of_2
-from shared_ops.runtime.devices import Gpu
+from shared_ops.runtime.arithmetic import cdiv, next_power_of_2
+from shared_ops.runtime.devices import Gpu, triton_version
 
 # The scores of as many tokens as fit are held at a time.
 SCRATCH_BYTES = 384 << 20
@@ -11,11 +9,9 @@ KEYS_PER_TILE = 64
 # Three programs fit a multiprocessor at 168 registers. Given more, the assembler holds all four
 # tokens' products at once and sums none of them while the tensor cores work.
 HOPPER_SCORES = {"GROUP": 4, "STAGES": 4, "maxnreg": 168}
-
-
-class TopkTiles(NamedTuple):
-    scores: int
-    warps: int
+# The scores that a program sifts for candidates at a time, and the most programs to a row.
+_TOPK_STEP = 4096
+_MOST_TOPK_PARTS = 16
 
 
 def score_shapes(heads: int, dim: int, page_size: int) -> dict[str, int]:
@@ -67,10 +63,31 @@ def score_splits(gpu: Gpu, tokens: int, capacity: int) -> tuple[int, int]:
     return max(1, to_fill_gpu, capacity // longest_span), min_span
 
 
-def topk_tiles(gpu: Gpu, padded_topk: int) -> TopkTiles:
-    """Each pass keeps top-k of a tile's scores, so a tile must be 4 × top-k to shrink its input.
+def topk_tile(topk: int) -> int:
+    """The scores that top-k holds in registers. Its candidates usually fill under half of that."""
+    return max(8192, next_power_of_2(3 * topk))
 
-    A thread holds 64 scores.
-    """
-    scores = max(32768 if gpu.arch else 8192, 4 * padded_topk)
-    return TopkTiles(scores, warps=scores // 2048)
+
+def topk_shapes(gpu: Gpu, tile: int) -> dict[str, int]:
+    """A thread holds at most 32 scores. At 64 registers, two programs fit a multiprocessor."""
+    warps = min(32, tile // 512)
+    return {
+        "TILE": tile,
+        "BITS": 9 if _histograms_are_atomic() else 5,
+        "THREADS": 32 * warps,
+        "STEP": _TOPK_STEP,
+        "PARTS": _MOST_TOPK_PARTS,
+        "num_warps": warps,
+        "num_stages": 1,
+        **({"maxnreg": 64} if gpu.arch else {}),  # an option of NVIDIA's only
+    }
+
+
+def _histograms_are_atomic() -> bool:
+    """Older Tritons count with warp votes, at a cost that grows with the bins."""
+    return (triton_version() or (0, 0)) >= (3, 8)
+
+
+def topk_parts(gpu: Gpu, tokens: int, capacity: int) -> int:
+    """How many programs may share a row."""
+    return max(1, min(gpu.multiprocessors // tokens, cdiv(capacity, _TOPK_STEP), _MOST_TOPK_PARTS))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _halves(x):
+def halves(x):
     """The left and right columns."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
 
@@ -23,8 +23,8 @@ def fold_terms(logits, weights, WIDTH: tl.constexpr, sums=None):
     takes one multiply-add, where `tl.sum` would build a tree of half as many instructions again.
     """
     if logits.shape[1] > 2 * WIDTH:
-        left, right = _halves(logits)
-        left_weights, right_weights = _halves(weights)
+        left, right = halves(logits)
+        left_weights, right_weights = halves(weights)
         folded = fold_terms(left, left_weights, WIDTH, sums)
         folded = fold_terms(right, right_weights, WIDTH, folded)
     else:

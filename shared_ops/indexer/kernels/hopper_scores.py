@@ -17,8 +17,9 @@ from shared_ops.formats.index_page import locate_keys
 from shared_ops.indexer.kernels.heads import fold_terms
 from shared_ops.indexer.kernels.pages import is_present, load_key_count, page_address
 from shared_ops.indexer.kernels.spans import BY_BATCH, clear_arrivals, find_span
+from shared_ops.indexer.kernels.tiles import side_by_side
 from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT, VECTOR_LAYOUT
+from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT, VECTOR_LAYOUT, let_next_kernel_start
 
 _TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 _COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
@@ -49,12 +50,6 @@ def _fetch(tile, scales, keys, page, start, end, PAGE: gl.constexpr):
 
 
 @gluon.jit
-def _side_by_side(left, right):
-    both = gl.permute(gl.join(left, right), (0, 2, 1))
-    return gl.reshape(both, (left.shape[0], 2 * left.shape[1]))
-
-
-@gluon.jit
 def _sum_lanes(parts, SCORES: gl.constexpr):
     """[keys, tokens], from the [keys, 4] of one token or of four.
 
@@ -63,7 +58,7 @@ def _sum_lanes(parts, SCORES: gl.constexpr):
     if len(parts) == 1:
         lanes = gl.reshape(parts[0], (64, 1, 2, 2))
     else:
-        lanes = _side_by_side(_side_by_side(parts[0], parts[1]), _side_by_side(parts[2], parts[3]))
+        lanes = side_by_side(side_by_side(parts[0], parts[1]), side_by_side(parts[2], parts[3]))
         lanes = gl.convert_layout(gl.reshape(lanes, (64, 4, 2, 2)), _by_token(4))
     return gl.convert_layout(gl.sum(gl.sum(lanes, 3), 2), SCORES, assert_trivial=True)
 
@@ -152,6 +147,7 @@ def hopper_scores_kernel(
     HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK_H: gl.constexpr,
     BLOCK_K: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
+    let_next_kernel_start()
     clear_arrivals(arrivals)
     shared, span = find_span(keys, tokens, min_keys, min_span, BLOCK_K, GROUP)
     q_tiles = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)

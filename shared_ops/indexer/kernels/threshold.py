@@ -1,69 +1,77 @@
-"""Finding the k-th highest of a tile of scores that sits in registers.
+"""Finding the k-th highest score by radix select.
 
-Each probe counts the scores above a trial threshold. The bracket is kept in the integer order of
-float32, so bisection always ends on the exact value; interpolating the counts usually ends in about
-seven probes, on a threshold that exactly k scores exceed.
+Scores are compared as ranks: integers in the order of float32. Each histogram of their next digit
+narrows the range that holds the k-th, and the search ends once a bin's edge cuts off enough.
 """
 
 import triton
 import triton.language as tl
 
-_INTERPOLATED_PROBES = tl.constexpr(16)
-_RANK_OF_INFINITY = tl.constexpr(0x7F800000)
+from shared_ops.indexer.kernels.tiles import first_marks, mark
+
+_SIGN = tl.constexpr(-(1 << 31))
+_LOWEST_RANK = tl.constexpr(-0x7F800000)  # of −inf
+ALL_TIES = tl.constexpr(1 << 30)
 
 
 @triton.jit
 def _flip(bits):
-    """Between a float's bits and its rank among floats, in either direction."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    """Between a float's bits and its rank, in either direction. Both zeros have rank 0."""
+    return tl.where(bits < 0, _SIGN - bits, bits)
 
 
 @triton.jit
-def _value_of(rank):
-    return _flip(rank).to(tl.float32, bitcast=True)
+def ranks_of(scores, real):
+    """NaN, and what is not `real`, count as −inf."""
+    scores = tl.where(real & (scores == scores), scores, float("-inf"))
+    return _flip(scores.to(tl.int32, bitcast=True))
 
 
 @triton.jit
-def _log_odds(above, count):
-    """Nearly linear in the threshold, for bell-shaped scores. A float's bits serve as its log."""
-    return ((above + 0.5) / (count - above + 0.5)).to(tl.int32, bitcast=True)
+def score_below(rank):
+    """The next lower float, or −inf."""
+    return _flip(tl.maximum(rank, _LOWEST_RANK + 1) - 1).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def find_threshold(scores, count, k, low_score):
-    """(threshold, above): `above` ≤ k scores exceed it, and at least k − above equal it.
+def count_digits(ranks, high, shift, BITS: tl.constexpr):
+    """A histogram of the ranks from `high` downwards, in bins of 2^shift.
 
-    `count` > k scores are real, and the rest −inf. NaN counts as −inf. `low_score` is any guess at
-    a score that most exceed: it only steers the first probes.
+    The last bin takes all the others, since a mask would cost a branch for each score. At worst
+    that makes the search take another digit.
     """
-    target = _log_odds(k, count)
-    low_rank = tl.full((), -_RANK_OF_INFINITY - 2, tl.int32)  # just under −inf
-    high_rank = tl.full((), _RANK_OF_INFINITY, tl.int32)
-    above_high = tl.full((), 0, tl.int32)
-    low, low_error = low_score, (_log_odds(count - count // 512, count) - target).to(tl.float32)
-    high, high_error = tl.max(scores), (_log_odds(0, count) - target).to(tl.float32)
-    probes = 0
-    was_low = probes < 0
-    while (low_rank + 1 < high_rank) & (above_high != k):
-        guess = low + (high - low) * (low_error / (low_error - high_error))
-        rank = _flip(guess.to(tl.int32, bitcast=True))
-        trusted = (probes < _INTERPOLATED_PROBES) & (rank > low_rank) & (rank < high_rank)
-        middle = (low_rank >> 1) + (high_rank >> 1) + (low_rank & high_rank & 1)
-        rank = tl.where(trusted, rank, middle)
-        trial = _value_of(rank)
-        above = tl.sum(tl.where(scores > trial, 1.0, 0.0)).to(tl.int32)
-        error = (_log_odds(above, count) - target).to(tl.float32)
-        is_low = above > k
+    depths = (high - tl.reshape(ranks, (ranks.numel,))).to(tl.uint32, bitcast=True)
+    digits = tl.minimum(depths >> shift.to(tl.uint32), (1 << BITS) - 1)
+    return tl.histogram(digits.to(tl.int32), 1 << BITS)
 
-        # Anderson and Björck's rule: an end that stays put twice running pulls less.
-        damping = 1.0 - error / tl.where(is_low, low_error, high_error)
-        damping = tl.where(damping > 0.0, damping, 0.5)
-        damping = tl.where((is_low == was_low) & (probes > 0), damping, 1.0)
-        low_error = tl.where(is_low, error, low_error * damping)
-        high_error = tl.where(is_low, high_error * damping, error)
-        low, high = tl.where(is_low, trial, low), tl.where(is_low, high, trial)
-        low_rank, high_rank = tl.where(is_low, rank, low_rank), tl.where(is_low, high_rank, rank)
-        above_high = tl.where(is_low, above_high, above)
-        was_low = is_low
-        probes += 1
-    return _value_of(high_rank), above_high
+
+@triton.jit
+def find_threshold(COUNT_DIGITS: tl.constexpr, source, k, slack, BITS: tl.constexpr):
+    """(threshold, ties): the best k are the ranks above it, and the first `ties` that equal it.
+
+    With `ALL_TIES`, up to `slack` more may reach it. `source` holds at least k ranks, k < 2^16.
+    """
+    high = tl.full((), (1 << 31) - 1, tl.int32)
+    shift = tl.full((), 32, tl.int32)
+    too_many = shift > 0
+    while too_many & (shift > 0):
+        shift = tl.maximum(shift - BITS, 0)
+        sizes = COUNT_DIGITS(source, high, shift, BITS)
+        surplus = tl.cumsum(sizes) - k
+        wanted = sizes - surplus
+        # One bin holds the k-th, so one sum tells every thread all three facts about it.
+        facts = (tl.arange(0, 1 << BITS) << 17) | ((surplus > slack).to(tl.int32) << 16) | wanted
+        facts = tl.sum(tl.where((surplus >= 0) & (wanted > 0), facts, 0))
+        k, too_many = facts & 0xFFFF, (facts >> 16) & 1 != 0
+        high -= (facts >> 17) << shift
+    return high - ((1 << shift) - 1), tl.where(too_many, k, ALL_TIES)
+
+
+@triton.jit
+def mark_best(ranks, threshold, ties):
+    """Of a tile, the ranks above the threshold and the first `ties` that equal it."""
+    marks = mark(ranks >= threshold)
+    if ties != ALL_TIES:
+        tied = mark(ranks == threshold)
+        marks ^= tied ^ first_marks(tied, ties)
+    return marks

@@ -19,6 +19,7 @@ DISTRIBUTIONS = {
     "neighbouring floats": lambda n: 1 + torch.randint(4, (n,)) * 2.0**-23,
     "any bits": lambda n: torch.randint(-(2**31), 2**31, (n,)).int().view(torch.float32),
     "odd values": lambda n: ODD_VALUES[torch.randint(len(ODD_VALUES), (n,))],
+    "waves": lambda n: torch.sin(torch.arange(n) / 300) + torch.randn(n) / 9,
     "mostly NaN": lambda n: torch.randn(n).masked_fill(torch.rand(n) < 0.99, math.nan),
 }
 
@@ -47,7 +48,7 @@ def test_any_scores(device, backend, kind, width, count, topk, seed):
 
 @each_backend_slowly
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
-def test_each_kind_of_scores_over_several_tiles(device, backend, kind):
+def test_each_kind_of_scores_in_a_row_longer_than_a_tile(device, backend, kind):
     width = 70_001 if device.type == "cuda" else 8400
     check(DISTRIBUTIONS[kind](width)[None], [width], 512, device, backend)
 
@@ -55,14 +56,38 @@ def test_each_kind_of_scores_over_several_tiles(device, backend, kind):
 @each_backend_slowly
 @pytest.mark.parametrize("topk", [2048, 2051, 2176])
 def test_the_top_k_of_real_models(device, backend, topk):
-    counts = [0, topk - 1, topk, topk + 1, 8192, 8193, 32768, 32769]
+    counts = [0, topk - 1, topk, topk + 1, 4096, 4097, 8192, 8193, 32768, 32769]
     check(torch.randn(len(counts), 32769), counts, topk, device, backend)
 
 
 @each_backend_slowly
-def test_short_rows_beside_one_that_takes_three_rounds(device, backend):
+def test_short_rows_beside_a_long_one(device, backend):
     width = 600_000 if device.type == "cuda" else 40_000
-    check(torch.randn(3, width), [3000, width, width // 4], 2048, device, backend)
+    check(torch.randn(2, width), [3000, width], 2048, device, backend)
+
+
+@each_backend_slowly
+@pytest.mark.parametrize("topk", [1, 2730, 2731, 8192])
+def test_the_least_and_the_most_that_each_tile_takes(device, backend, topk):
+    check(torch.randn(2, 33_000), [topk + 1, 33_000], topk, device, backend)
+
+
+@each_backend_slowly
+@pytest.mark.parametrize("bias", [-9, -1, -0.5, 1, 9])
+def test_a_sample_that_misleads(device, backend, bias):
+    """Low samples leave too many candidates, and high ones too few."""
+    scores, strides = torch.randn(300, 16, 4), torch.arange(300)
+    scores[strides, strides * 7 % 16] += bias
+    check(scores.view(1, -1), [scores.numel() - 3], 2048, device, backend)
+
+
+@each_backend_slowly
+@pytest.mark.parametrize("tied", [1, 700, 5000])
+def test_ties_at_the_threshold_among_several_programs_candidates(device, backend, tied):
+    scores, order = torch.rand(15_000), torch.randperm(15_000)
+    scores[order[:2047]] += 3
+    scores[order[2047:][:tied]] = 2
+    check(scores[None], [15_000], 2048 + tied // 2 % 600, device, backend)
 
 
 @each_backend
