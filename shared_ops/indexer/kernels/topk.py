@@ -62,7 +62,7 @@ def _finish(out, count, k, keys, request, as_slots, PAGE: tl.constexpr, BLOCK: t
     for first in range(0, k, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         filled = columns < tl.minimum(count, k)
-        picked = tl.where(count > k, tl.load(out + columns, filled & (count > k)), columns)
+        picked = tl.load(out + columns, columns < tl.where(count > k, k, 0), columns)
         if keys.table is not None:  # noqa: SIM102 (this test is made at compile time)
             if as_slots != 0:
                 page = load_page(table_row_of(keys, request), picked, filled, PAGE)
