@@ -5,7 +5,6 @@ from functools import cache, partial
 from shared_ops.indexer import portable, tuning
 from shared_ops.indexer.kernels.hopper_scores import hopper_scores_kernel
 from shared_ops.runtime.devices import Gpu
-from shared_ops.runtime.gluon_helpers import wait_for_previous_kernel
 from shared_ops.runtime.launch import Launcher
 
 
@@ -15,6 +14,5 @@ def _scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
     return Launcher(hopper_scores_kernel, **shapes, **tuning.HOPPER_SCORES)
 
 
-_KERNELS = portable.Kernels(_scorer, wait_for_previous_kernel)
-indexer_scores = partial(portable.indexer_scores, kernels=_KERNELS)
-indexer_topk = partial(portable.indexer_topk, kernels=_KERNELS)
+indexer_scores = partial(portable.indexer_scores, scorer=_scorer)
+indexer_topk = partial(portable.indexer_topk, scorer=_scorer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,11 +21,8 @@ _ROW_ALIGNMENT = 32  # scores: a cache line
 
 _NO_CACHE = KernelKeys._make([None] * len(KernelKeys._fields))
 
-
-class Kernels(NamedTuple):
-    scorer: Callable[[Gpu, int, int, int], Launcher]  # by GPU, heads, dim and page size
-    # A device function. With it, top-k is launched before the scores are complete.
-    wait_for_scores: Any = None
+# (GPU, heads, dim, page size) -> the scoring kernel
+Scorer = Callable[[Gpu, int, int, int], Launcher]
 
 
 class _Scratch(NamedTuple):
@@ -45,18 +42,15 @@ def _portable_scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher
     return Launcher(indexer_scores_kernel, **shapes, **tiles, NATIVE=gpu.converts_e4m3)
 
 
-_PORTABLE = Kernels(_portable_scorer)
-
-
 def indexer_scores(
     q: torch.Tensor,
     weights: torch.Tensor,
     keys: PagedKeys,
     out: torch.Tensor,
-    kernels: Kernels = _PORTABLE,
+    scorer: Scorer = _portable_scorer,
 ) -> None:
     arrivals = out.new_empty(len(out), dtype=torch.int32)
-    _score(kernels, q, weights, _kernel_keys(keys), 1, out, arrivals)
+    _score(scorer, q, weights, _kernel_keys(keys), 1, out, arrivals)
 
 
 def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Tensor) -> None:
@@ -68,7 +62,7 @@ def topk_positions(scores: torch.Tensor, key_counts: torch.Tensor, out: torch.Te
         scratch.rows[: len(counts), :width] = some_scores
         scratch.arrivals.zero_()
         keys = _NO_CACHE._replace(key_counts=counts, capacity=width)
-        _select(_PORTABLE, scratch, keys, False, picked)
+        _select(scratch, keys, False, picked)
 
 
 def indexer_topk(
@@ -78,7 +72,7 @@ def indexer_topk(
     as_slots: bool,
     out: torch.Tensor,
     scores: torch.Tensor | None = None,
-    kernels: Kernels = _PORTABLE,
+    scorer: Scorer = _portable_scorer,
 ) -> None:
     tokens, topk = out.shape
     scratch = _scratch(keys.capacity, out)
@@ -89,9 +83,9 @@ def indexer_topk(
         chunks = [(q[some], weights[some], keys.of_tokens(some), out[some]) for some in ranges]
     min_keys = topk + 1 if scores is None else 1  # fewer keys are all picked, whatever they score
     for index, (queries, head_weights, their_keys, picked) in enumerate(chunks):
-        seen = _kernel_keys(their_keys)  # any copies come first: top-k reads them before it waits
-        _score(kernels, queries, head_weights, seen, min_keys, scratch.rows, scratch.arrivals)
-        _select(kernels, scratch, seen, as_slots, picked)
+        seen = _kernel_keys(their_keys)
+        _score(scorer, queries, head_weights, seen, min_keys, scratch.rows, scratch.arrivals)
+        _select(scratch, seen, as_slots, picked)
         if scores is not None:  # top-k leaves each row's scores at its start
             found = scratch.rows.gather(1, picked.clamp(min=0).long())
             scores[index * rows :][:rows] = found.masked_fill_(picked < 0, float("-inf"))
@@ -125,7 +119,7 @@ def _rows_that_fit(width: int) -> int:
 
 
 def _score(
-    kernels: Kernels,
+    scorer: Scorer,
     q: torch.Tensor,
     weights: torch.Tensor,
     keys: KernelKeys,
@@ -144,28 +138,20 @@ def _score(
     if (q.storage_offset() | q.stride(0) | q.stride(1)) % 4:  # the kernel may read words
         q = q.clone(memory_format=torch.contiguous_format)
     queries = Queries(q, q.stride(0), q.stride(1), weights, weights.stride(0))
-    kernels.scorer(gpu, heads, dim, page_size)(
+    scorer(gpu, heads, dim, page_size)(
         (tokens, splits), queries, keys, out, out.stride(0), arrivals, tokens, min_keys, min_span
     )
 
 
-def _select(
-    kernels: Kernels, scratch: _Scratch, keys: KernelKeys, as_slots: bool, out: torch.Tensor
-) -> None:
+def _select(scratch: _Scratch, keys: KernelKeys, as_slots: bool, out: torch.Tensor) -> None:
     tokens, topk = out.shape
     page_size = 1 if keys.cache is None else keys.cache.shape[1]
-    _selector(gpu_of(out.device), tuning.topk_tile(topk), page_size, kernels.wait_for_scores)(
+    _selector(gpu_of(out.device), tuning.topk_tile(topk), page_size)(
         (tokens, scratch.parts), scratch.rows, scratch.arrivals, out, keys, int(as_slots), topk,
         out.stride(0), scratch.rows.stride(0), scratch.lists_offset, scratch.lists_size,
     )  # fmt: skip
 
 
 @cache
-def _selector(gpu: Gpu, tile: int, page_size: int, wait_for_scores: Any) -> Launcher:
-    return Launcher(
-        topk_kernel,
-        PAGE=page_size,
-        WAIT_FOR_SCORES=wait_for_scores,
-        **tuning.topk_shapes(gpu, tile),
-        **({"launch_pdl": True} if wait_for_scores else {}),
-    )
+def _selector(gpu: Gpu, tile: int, page_size: int) -> Launcher:
+    return Launcher(topk_kernel, PAGE=page_size, **tuning.topk_shapes(gpu, tile))

@@ -19,7 +19,7 @@ from shared_ops.indexer.kernels.pages import is_present, load_key_count, page_ad
 from shared_ops.indexer.kernels.spans import BY_BATCH, clear_arrivals, find_span
 from shared_ops.indexer.kernels.tiles import side_by_side
 from shared_ops.runtime.gluon_compat import async_load, barrier
-from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT, VECTOR_LAYOUT, let_next_kernel_start
+from shared_ops.runtime.gluon_helpers import FLAT_LAYOUT, VECTOR_LAYOUT
 
 _TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 _COPY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
@@ -147,7 +147,6 @@ def hopper_scores_kernel(
     HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK_H: gl.constexpr,
     BLOCK_K: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    let_next_kernel_start()
     clear_arrivals(arrivals)
     shared, span = find_span(keys, tokens, min_keys, min_span, BLOCK_K, GROUP)
     q_tiles = gl.allocate_shared_memory(gl.float8e4nv, [GROUP, BLOCK_H, DIM], _TILE)

@@ -76,7 +76,7 @@ def topk_kernel(
     scratch, arrivals, out, keys, as_slots, topk,
     out_stride, scratch_stride, lists_offset, lists_size,
     PAGE: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, THREADS: tl.constexpr,
-    STEP: tl.constexpr, PARTS: tl.constexpr, WAIT_FOR_SCORES: tl.constexpr,
+    STEP: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """Grid (tokens, up to PARTS programs that list a row's candidates). The last to finish picks.
 
@@ -95,8 +95,6 @@ def topk_kernel(
     share = tl.maximum(tl.cdiv(count, tl.num_programs(1) * STEP), 1) * STEP
     parts = tl.where(count > TILE, tl.cdiv(count, share), 1)
     list_stride = tl.minimum(share, TILE)
-    if WAIT_FOR_SCORES is not None:
-        WAIT_FOR_SCORES()
 
     RUN: tl.constexpr = TILE // THREADS
     lists = tl.arange(0, PARTS)

@@ -75,7 +75,7 @@ class IndexGlue:
 def selection_scratch_bytes(tokens: int, keys: int) -> int:
     """The most that `indexer_topk` allocates, for an engine's memory profiler.
 
-    Beside a token's scores, top-k keeps up to twice as many candidates, and a tile's marks.
+    Beside a token's scores, top-k keeps up to twice as many candidates.
     """
     return min(512 * 2**20, 4 * tokens * (4 * keys + 2048))
 
