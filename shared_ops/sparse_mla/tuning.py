@@ -143,8 +143,13 @@ def ampere_tiling(heads: int) -> Tiling:
     return Tiling(16 if heads <= 16 else 32, 32, 8, 2, 1)
 
 
-def ampere_fp8_tiling(heads: int) -> Tiling:
-    """A step reads two stages while a third fills. With 32 heads, that takes 86 KiB."""
+def ampere_fp8_tiling(gpu: Gpu, heads: int) -> Tiling | None:
+    """A step reads two stages while a third fills. With 32 heads, that takes 86 KiB.
+
+    None where the portable kernel is faster: as sm80, by 7% at batch 120 and 16% at batch 48.
+    """
+    if heads <= 16 and not gpu.converts_e4m3:
+        return None
     return ampere_tiling(heads)._replace(stages=3)
 
 
