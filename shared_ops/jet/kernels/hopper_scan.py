@@ -77,15 +77,8 @@ def _produce(
     for chunk in range(gl.cdiv(length, TILE) + stages):
         stage, first = acquire(ring.pipeline, chunk), gl.to_tensor(chunk * TILE).to(gl.int64)
         left = length - chunk * TILE
-        if chunk >= stages:
-            behind: gl.constexpr = stages * TILE
-            outputs, present = tile_rows(
-                out + (first - behind) * out_stride, out_stride, left + behind, TILE, 8
-            )
-            gl.store(outputs, ring.rows.index(stage).load(outputs.type.layout), present)
         if left > 0:
             row = scratch + first * stride
-            _copy(ring.rows.index(stage), v + first * v_stride, v_stride, left)
             reads, nonzero = triangle_rows(row, stride, left)
             async_load(ring.reads.index(stage), reads, nonzero, cache_modifier=".cg")
             for i in gl.static_range(len(ring.keys)):
@@ -95,6 +88,14 @@ def _produce(
                 _copy(ring.writes[i].index(stage), row + writes, stride, left)
             gammas = ring.gammas.index(stage)
             async_load(gammas, decays + first * HEADS + gl.arange(0, TILE, FLAT_LAYOUT))
+        if chunk >= stages:
+            behind: gl.constexpr = stages * TILE
+            outputs, present = tile_rows(
+                out + (first - behind) * out_stride, out_stride, left + behind, TILE, 8
+            )
+            gl.store(outputs, ring.rows.index(stage).load(outputs.type.layout), present)
+        if left > 0:
+            _copy(ring.rows.index(stage), v + first * v_stride, v_stride, left)
             commit_copies(ring.pipeline, stage)
 
 
@@ -168,11 +169,11 @@ def _consume(ring, state, resumes, length, ROW_STRIDE: gl.constexpr, K: gl.const
             update, writes = operand(residual, dtype, decayed[i]), ring.writes[i].index(stage)
             updated += (warpgroup_mma(update, writes, decayed[i], is_async=True),)
 
-        _await_chunk(ring, chunk + 1, length)
         result = warpgroup_mma_wait(count, deps=(result,))
         values_tile.store((result * K**-0.5).to(dtype))
         tiles = _finish(updated)
         release(ring.pipeline, stage)
+        _await_chunk(ring, chunk + 1, length)
     for i in gl.static_range(count):
         target, real = _state_tile(state, ring.keys, i, ROW_STRIDE, K)
         gl.store(target, tiles[i].to(state.dtype.element_ty), real)
