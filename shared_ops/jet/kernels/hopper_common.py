@@ -11,7 +11,7 @@ from shared_ops.runtime.offsets import are_malformed
 
 TILE = gl.constexpr(64)
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-_ZERO_BLOCK = gl.constexpr(32)
+_ZERO_BLOCK = gl.constexpr(16)
 _PREFETCH = gl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
 batch_kernel = gluon.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=BATCH_TENSORS)
