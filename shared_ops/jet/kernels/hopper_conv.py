@@ -86,7 +86,6 @@ def hopper_convolve(
     )
     for early in gl.static_range(_AHEAD):
         _fetch(stages, weight, gl.to_tensor(early), blocks * depth, R)
-    hidden = _load_hidden(features, first_token, tokens, features_stride, R)
 
     layout: gl.constexpr = _by_quarters(_CHANNELS)
     token = first_token + gl.arange(0, _SIDE, gl.SliceLayout(1, layout))[:, None]
@@ -96,6 +95,8 @@ def hopper_convolve(
         tokens, sequences, slots, x_stride, is_malformed(cu_seqlens, sequences, tokens),
         CHANNELS, _W,
     )  # fmt: skip
+    # Loaded last: if the features are held across the offsets' check, ptxas spills.
+    hidden = _load_hidden(features, first_token, tokens, features_stride, R)
     out += token.to(gl.int64) * out_stride + lane
     for block in range(blocks):
         channel = (first_block + block) * _CHANNELS
