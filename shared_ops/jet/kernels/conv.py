@@ -120,7 +120,7 @@ def advance_windows(
     start, end, slot, resumes = load_sequence(
         cu_seqlens, state_slots, has_state, tl.program_id(0), sequences, tokens
     )
-    if is_malformed(cu_seqlens, sequences, tokens) | (slot < 0) | (slot >= slots) | (end <= start):
+    if (slot < 0) | (slot >= slots) | (end <= start):
         return
     channel = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)).to(tl.int64)
     age = tl.arange(0, triton.next_power_of_2(W)).to(tl.int64)[:, None]
@@ -137,5 +137,7 @@ def advance_windows(
         other=0.0,
     )
     values = tl.where(source >= start, fresh.to(tl.float32), kept.to(tl.float32))
+    if is_malformed(cu_seqlens, sequences, tokens):  # asked late, not to delay the loads
+        return
     tl.debug_barrier()  # the window shifts in place
     tl.store(windows + age * AGE_STRIDE, round_to(values, windows.dtype.element_ty), mask=real)
