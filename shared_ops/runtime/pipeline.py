@@ -97,3 +97,18 @@ def release(pipeline, stage, SYNC: gl.constexpr = True, wanted=True):
     if SYNC:
         barrier()
     mbarrier.arrive(pipeline.empty.index(stage), pred=wanted)
+
+
+@gluon.jit
+def release_together(pipeline, stage):
+    """As `release`, but racecheck sees it cover every thread's loads. The count is the same."""
+    async_copy.mbarrier_arrive(pipeline.empty.index(stage), increment_count=True)
+    release(pipeline, stage)
+
+
+@gluon.jit
+def commit_stores_together(pipeline, stage, wanted):
+    """The same for `commit_stores`, where `wanted`. It then waits for every copy begun so far."""
+    if wanted:
+        async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=True)
+    commit_stores(pipeline, stage)

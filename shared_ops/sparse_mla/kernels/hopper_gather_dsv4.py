@@ -11,7 +11,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from shared_ops.formats import fp8_dsv4
 from shared_ops.formats.addressing import locate
 from shared_ops.formats.fp8_dsv4 import locate_parts, scale_of
-from shared_ops.runtime.pipeline import acquire, commit_copies, commit_stores
+from shared_ops.runtime.pipeline import (
+    acquire,
+    commit_copies,
+    commit_stores,
+    commit_stores_together,
+)
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE
 from shared_ops.sparse_mla.kernels.hopper_gather import row_layout, store_biases
 from shared_ops.sparse_mla.kernels.hopper_gather_fp8 import widen
@@ -69,7 +74,7 @@ def gather_fp8_dsv4(ring, caches, selection, HAS_ROPE: gl.constexpr, RATIOS: gl.
         if ring.tiles.shape[0] < 2 * TILES:
             acquire(ring.whole, step + 1)  # the step before has left the other two tiles
         _store_widened(ring, step, stored, exponents, _HALF)
-        commit_stores(ring.whole, stage)
+        commit_stores_together(ring.whole, stage, step + 1 == selection.stop)
         exponents, valid = next_exponents, next_valid
     async_copy.wait_group(0)
 

@@ -10,7 +10,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from shared_ops.formats import fp8_ds_mla, fp8_nope
 from shared_ops.runtime.gluon_compat import barrier
-from shared_ops.runtime.pipeline import acquire, commit_copies, commit_stores
+from shared_ops.runtime.pipeline import (
+    acquire,
+    commit_copies,
+    commit_stores,
+    commit_stores_together,
+)
 from shared_ops.sparse_mla.kernels.hopper_gather import row_layout, rows_of, store_biases
 from shared_ops.sparse_mla.kernels.hopper_ring import ROWS, TILE_WIDTH, TILES, copy_rows, tile_of
 from shared_ops.sparse_mla.kernels.hopper_selection import slots_of
@@ -99,7 +104,7 @@ def gather_fp8_ds_mla(ring, caches, selection, HAS_ROPE: gl.constexpr, RATIOS: g
             acquire(ring.whole, step + 1)  # the step before has left the other two tiles
         for tile in gl.static_range(2, TILES):
             tile_of(ring, step, tile).store(widen(words[tile]))
-        commit_stores(ring.whole, stage)
+        commit_stores_together(ring.whole, stage, step + 1 == selection.stop)
     async_copy.wait_group(0)
 
 

@@ -19,7 +19,7 @@ from shared_ops.runtime.gluon_helpers import (
     prefetch,
     uniform,
 )
-from shared_ops.runtime.pipeline import acquire, commit_stores, release, wait_full
+from shared_ops.runtime.pipeline import acquire, commit, release_together, wait_full
 from shared_ops.sparse_mla.kernels.common import job_place
 from shared_ops.sparse_mla.kernels.hopper_selection import (
     Selection,
@@ -65,7 +65,7 @@ def next_steps(jobs, index):
     if has_job(jobs, index + 1):
         stage = wait_full(jobs.headers, index)
         steps = gl.sum(jobs.header.load(FLAT_LAYOUT), 0)
-        release(jobs.headers, stage)
+        release_together(jobs.headers, stage)
     return uniform(steps)
 
 
@@ -98,5 +98,5 @@ def produce_jobs(
             selection = select(caches, columns, start_scanning(columns), stop)
             stage = acquire(jobs.headers, index)
             jobs.header.store(gl.full([1], selection.stop - stop, gl.int32, FLAT_LAYOUT))
-            commit_stores(jobs.headers, stage)
+            commit(jobs.headers, stage)
         index += 1

@@ -21,6 +21,7 @@ from shared_ops.runtime.pipeline import (
     commit_copies,
     new_pipeline,
     release,
+    release_together,
     stage_of,
     wait_full,
 )
@@ -159,7 +160,7 @@ def _store_half(
     staged = ()
     for i in gl.static_range(2):
         staged += (tile_of(ring, last_step, 2 * HALF + i).load(COPY_LAYOUT),)
-    release(ring.whole, stage_of(ring.whole, last_step))
+    release_together(ring.whole, stage_of(ring.whole, last_step))
     head = first_head + gl.arange(0, HEADS, gl.SliceLayout(1, COPY_LAYOUT))[:, None]
     rows = output_rows(results, token, head)
     for i in gl.static_range(2):
@@ -279,7 +280,7 @@ def sparse_mla_many_heads(
         job_count if PERSISTENT else None,
         results.heads,
         gl.allocate_shared_memory(gl.int32, [1], VECTOR_LAYOUT),
-        new_pipeline(1, 1, 2),
+        new_pipeline(1, THREADS + 1, 2),
         new_pipeline(1, THREADS, 0),
     )
     selection = select((cache, extra), columns, scanned, 0)
