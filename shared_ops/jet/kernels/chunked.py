@@ -46,11 +46,11 @@ def first_chunk(start, sequence, num_decodes, CHUNK: tl.constexpr):
 
 @triton.jit
 def chunk_place(
-    cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes,
+    program, cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes,
     HEADS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """This program's head, first token and tokens left in its sequence: none if it has no work."""
-    index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    index, head = program // HEADS, program % HEADS
     low, span = num_decodes, sequences - num_decodes
     while span > 1:
         half = span // 2
@@ -149,8 +149,9 @@ def prepare_chunks(
 ):  # fmt: skip
     """With `a_log`, the inputs are a Jet layer's raw projections, and are activated here."""
     head, first, count = chunk_place(
-        cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes, HEADS, CHUNK
-    )
+        tl.program_id(0), cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes,
+        HEADS, CHUNK,
+    )  # fmt: skip
     if count <= 0:
         return
     dtype: tl.constexpr = q.dtype.element_ty

@@ -7,6 +7,7 @@ conversions, and let every load start at once. The scratch holds reads, γ q, k 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from shared_ops.jet.kernels.chunked import KEY_SCALE, chunk_place, decay_exponent
@@ -26,6 +27,7 @@ from shared_ops.runtime.gluon_helpers import VECTOR_LAYOUT, fence_and_sync
 
 _LANES = gl.constexpr(4)  # to a row, in both key tiles, so that they share a layout
 _IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+_BLOCK_PER_WARP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
 
 
 @gluon.jit
@@ -72,12 +74,37 @@ def _against_keys(tiles, SIDE: gl.constexpr):
 
 
 @gluon.jit
+def _block_product(a, b):
+    a = gl.convert_layout(a.to(gl.float16), gl.DotOperandLayout(0, _BLOCK_PER_WARP, 2))
+    b = gl.convert_layout(b.to(gl.float16), gl.DotOperandLayout(1, _BLOCK_PER_WARP, 2))
+    return mma_v2(a, b, gl.zeros(a.shape, gl.float32, _BLOCK_PER_WARP))
+
+
+@gluon.jit
+def _invert_diagonal(lower, apart):
+    """`_invert` for the diagonal's blocks of 16. Each lies in one warp, so none waits."""
+    blocks = gl.sum(gl.where(apart < 16, -lower, 0.0).reshape(4, 16, 4, 16), 2)
+    blocks = gl.convert_layout(blocks, _BLOCK_PER_WARP, assert_trivial=True)
+    plane: gl.constexpr = gl.SliceLayout(0, _BLOCK_PER_WARP)
+    row = gl.arange(0, 16, gl.SliceLayout(1, plane))[:, None]
+    within = (row ^ gl.arange(0, 16, gl.SliceLayout(0, plane))[None, :])[None, :, :]
+    inverse = gl.where(within == 0, 1.0, gl.where(within == 1, blocks, 0.0)).to(gl.float16)
+    for level in gl.static_range(1, 4):
+        coupling = gl.where(within >> level == 1, _block_product(inverse, blocks), 0.0)
+        inverse += _block_product(coupling, inverse).to(gl.float16)
+    spread: gl.constexpr = lower.reshape(4, 16, 4, 16).type.layout
+    inverse = gl.convert_layout(inverse, gl.SliceLayout(2, spread), assert_trivial=True)
+    inverse = inverse[:, :, None, :].broadcast_to(4, 16, 4, 16).reshape(TILE, TILE)
+    return gl.where(apart < 16, gl.convert_layout(inverse, SQUARE, assert_trivial=True), 0.0)
+
+
+@gluon.jit
 def _invert(lower, apart, squares):
     """Leave (I + lower)⁻¹ in `squares.index(1)`, by the portable `_double_blocks`' steps."""
     zeros = gl.zeros([TILE, TILE], gl.float32, SQUARE)
     squares.index(0).store((-lower).to(gl.float16))
-    inverse = gl.where(apart == 0, 1.0, gl.where(apart == 1, -lower, 0.0)).to(gl.float16)
-    for level in gl.static_range(1, 7):
+    inverse = _invert_diagonal(lower, apart)
+    for level in gl.static_range(4, 7):
         barrier()
         squares.index(1).store(inverse)
         fence_and_sync()
@@ -91,14 +118,24 @@ def _invert(lower, apart, squares):
 
 
 @gluon.jit
-def _written_keys(inverse, keys, running, strengths, total):
-    """A tile of writesᵀ K. The decays come last, as they need float32's range."""
+def _solved_keys(inverse, keys):
+    """Start a tile of Tᵀ K."""
     width: gl.constexpr = keys.shape[1]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
-    down: gl.constexpr = gl.SliceLayout(1, layout)
-    remaining = gl.exp2(total - running.load(down)) * strengths.load(down)
     zeros = gl.zeros([TILE, width], gl.float32, layout)
-    return remaining[:, None] * warpgroup_mma(inverse.permute((1, 0)), keys, zeros, use_acc=False)
+    return warpgroup_mma(inverse.permute((1, 0)), keys, zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _stage(spent, tile):
+    """Put a result in a float16 tile that no product needs, to be read back in whole rows."""
+    spent.store(tile.to(gl.bfloat16).to(gl.float16, bitcast=True))
+
+
+@gluon.jit
+def _store_staged(rows, staged):
+    pointers, present = rows
+    gl.store(pointers, staged.load(pointers.type.layout).to(gl.bfloat16, bitcast=True), present)
 
 
 @batch_kernel
@@ -110,8 +147,10 @@ def hopper_prepare_chunks(
     CHUNK: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(CHUNK == TILE)
+    # Last chunk first, so that the scan starts on scratch that is still in L2.
+    program = gl.num_programs(0) - 1 - gl.program_id(0)
     head, first, count = chunk_place(
-        cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes, HEADS, CHUNK
+        program, cu_seqlens, state_slots, has_state, tokens, sequences, num_decodes, HEADS, CHUNK
     )
     if count <= 0:
         return
@@ -138,7 +177,7 @@ def hopper_prepare_chunks(
         log_decay, strength = gates(log_decay, strength, a_log + head, dt_bias + head)
     exponent = decay_exponent(log_decay, t < count)
     total, sums = gl.sum(exponent, 0), gl.associative_scan(exponent, 0, _add)
-    gl.store(decays + gl.program_id(0).to(gl.int64) * TILE + t, gl.exp2(sums))
+    gl.store(decays + program.to(gl.int64) * TILE + t, gl.exp2(sums))
     running.store(sums)
     strengths.store(strength * (1 / KEY_SCALE))
 
@@ -167,12 +206,24 @@ def hopper_prepare_chunks(
     # The diagonal is left in: `_invert` only reads blocks below it.
     lower = (strengths.load(down) * (1 / KEY_SCALE))[:, None] * causal * key_products
     _invert(lower, row ^ column, squares)
-    reads = warpgroup_mma(scores, squares.index(1), gl.zeros_like(lower), use_acc=False)
+    inverse = squares.index(1)
+    reads = warpgroup_mma(scores, inverse, gl.zeros_like(lower), use_acc=False, is_async=True)
+    solved = ()
+    for i in gl.static_range(KEY_TILES):
+        solved += (_solved_keys(inverse, tiles[i].index(0)),)
     running_across, strength_across = running.load(across)[None, :], strengths.load(across)[None, :]
     # Above the diagonal `reads` is zero, so there the factor need only be finite.
     between = gl.exp2(gl.minimum(running.load(down)[:, None] - running_across, 127.0))
-    _store(triangle_rows(scratch, stride, count), reads * between * strength_across)
+    # The decays come last, as they need float32's range.
+    remaining = (gl.exp2(total - running.load(down)) * strengths.load(down))[:, None]
+    reads = warpgroup_mma_wait(KEY_TILES, deps=(reads,)) * between * strength_across
+    _stage(squares.index(0), reads)
     for i in gl.static_range(KEY_TILES):
-        writes = _written_keys(squares.index(1), tiles[i].index(0), running, strengths, total)
+        writes = warpgroup_mma_wait(KEY_TILES - 1 - i, deps=(solved[i],))
+        writes *= gl.convert_layout(remaining, writes.type.layout, assert_trivial=True)
+        _stage(tiles[i].index(1), writes)
+    barrier()
+    _store_staged(triangle_rows(scratch, stride, count), squares.index(0))
+    for i in gl.static_range(KEY_TILES):
         target = scratch + key_columns(i, BLOCK_K)[2]
-        _store(tile_rows(target, stride, count, BLOCK_K >> i, 8 >> i), writes)
+        _store_staged(tile_rows(target, stride, count, BLOCK_K >> i, 8 >> i), tiles[i].index(1))
