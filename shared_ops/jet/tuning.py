@@ -16,7 +16,7 @@ Tuning = dict[str, Any]
 
 # Three programs of four warps fit a multiprocessor's registers under this cap.
 _THREE_PROGRAMS = {"maxnreg": 168}
-# "Gated delta rule prefill": 316 µs for 1 × 16384 tokens, and 221 for 8 × 2048.
+# "Gated delta rule prefill": 308 µs for 1 × 16384 tokens, and 230 for 8 × 2048.
 HOPPER_PREPARE: Tuning = {"num_warps": 4, **_THREE_PROGRAMS}
 # "Convolution, recurrence and norm": 30.6 µs at batch 32.
 HOPPER_TAPS: Tuning = {"BLOCK_T": 32, "BLOCK_N": 128, "num_warps": 8}

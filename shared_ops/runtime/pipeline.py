@@ -101,14 +101,17 @@ def release(pipeline, stage, SYNC: gl.constexpr = True, wanted=True):
 
 @gluon.jit
 def release_together(pipeline, stage):
-    """As `release`, but racecheck sees it cover every thread's loads. The count is the same."""
+    """`release`, in a form that racecheck sees cover every thread's loads.
+
+    Each thread adds an arrival and makes it, so the barrier's count is that of `release`.
+    """
     async_copy.mbarrier_arrive(pipeline.empty.index(stage), increment_count=True)
     release(pipeline, stage)
 
 
 @gluon.jit
 def commit_stores_together(pipeline, stage, wanted):
-    """The same for `commit_stores`, where `wanted`. It then waits for every copy begun so far."""
+    """`commit_stores`, in that form if `wanted`. The stage then awaits every copy begun so far."""
     if wanted:
         async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=True)
     commit_stores(pipeline, stage)
