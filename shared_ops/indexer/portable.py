@@ -18,6 +18,7 @@ from shared_ops.runtime.devices import Gpu, gpu_of
 from shared_ops.runtime.launch import Launcher
 
 _ROW_ALIGNMENT = 32  # scores: a cache line
+_PICKS_AT_A_TIME = 1 << 22  # `gather` takes them as int64, beside the scratch memory
 
 _NO_CACHE = KernelKeys._make([None] * len(KernelKeys._fields))
 
@@ -86,9 +87,17 @@ def indexer_topk(
         seen = _kernel_keys(their_keys)
         _score(scorer, queries, head_weights, seen, min_keys, scratch.rows, scratch.arrivals)
         _select(scratch, seen, as_slots, picked)
-        if scores is not None:  # top-k leaves each row's scores at its start
-            found = scratch.rows.gather(1, picked.clamp(min=0).long())
-            scores[index * rows :][:rows] = found.masked_fill_(picked < 0, float("-inf"))
+        if scores is not None:
+            _read_scores(scratch.rows[: len(picked)], picked, scores[index * rows :][:rows])
+
+
+def _read_scores(rows: torch.Tensor, picked: torch.Tensor, scores: torch.Tensor) -> None:
+    """Top-k leaves each row's scores at its start."""
+    tokens = max(1, _PICKS_AT_A_TIME // picked.shape[1])
+    chunks = (tensor.split(tokens) for tensor in (rows, picked, scores))
+    for some_rows, positions, found in zip(*chunks, strict=True):
+        torch.gather(some_rows, 1, positions.long().clamp_(min=0), out=found)
+        found.masked_fill_(positions < 0, float("-inf"))
 
 
 def _kernel_keys(keys: PagedKeys) -> KernelKeys:

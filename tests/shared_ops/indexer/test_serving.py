@@ -12,6 +12,7 @@ from shared_ops import (
     topk_positions,
     write_index_cache,
 )
+from shared_ops.indexer import portable
 from shared_ops.models.sparse.layer import selection_scratch_bytes
 from tests.shared_ops.indexer.batches import each_scorer, make_batch
 from tests.support.memory import scratch_bytes
@@ -127,3 +128,17 @@ def test_engines_reserve_the_scratch_memory_that_it_takes(device, max_keys, topk
         return picked
 
     assert 3 * 4 * max_keys < scratch_bytes(select)[0] <= selection_scratch_bytes(3, max_keys)
+
+
+@pytest.mark.parametrize(("tokens", "max_keys"), [(12_288, 8192), (4096, 1024)])
+def test_the_picked_scores_fit_in_that_memory_too(device, tokens, max_keys, monkeypatch):
+    """Only the host allocates, and the interpreter would take hours over the kernels."""
+    monkeypatch.setattr(portable, "_score", lambda *_: None)
+    monkeypatch.setattr(portable, "_select", lambda *arguments: arguments[-1].zero_())
+    batch = make_batch([(1, 64)], device).of_tokens([0] * tokens)
+    batch = batch._replace(block_table=batch.block_table[:, :1].repeat(1, max_keys // 64))
+    scores = torch.empty(tokens, 2048, device=device)
+    peak, _ = scratch_bytes(
+        lambda: indexer_topk(*batch, 2048, max_keys=max_keys, scores=scores, backend="triton")
+    )
+    assert peak <= min(512e6, selection_scratch_bytes(tokens, max_keys))
