@@ -12,6 +12,7 @@ weighted sum.
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
@@ -72,7 +73,7 @@ def _decoder(kind: str, mantissa_bits: int, factor: int) -> gl.constexpr:
     return gl.constexpr("{" + text + "}")
 
 
-_KEYS = _decoder("f16", 10, 0x7880)  # 2⁸ × KEY_GAIN
+_KEYS = _decoder("f16", 10, int(np.float16(2**8 * KEY_GAIN.value).view(np.uint16)))
 _VALUES = _decoder("bf16", 7, 0x7B80)  # 2¹²⁰
 
 
