@@ -63,7 +63,7 @@ def test_the_top_k_of_real_models(device, backend, topk):
 @each_backend_slowly
 def test_short_rows_beside_a_long_one(device, backend):
     width = 600_000 if device.type == "cuda" else 40_000
-    check(torch.randn(2, width), [3000, width], 2048, device, backend)
+    check(torch.randn(3, width), [3000, width, width // 4], 2048, device, backend)
 
 
 @each_backend_slowly
