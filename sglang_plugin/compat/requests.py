@@ -89,6 +89,18 @@ def answer_bad_input_with_its_cause() -> None:
             http_server.app.add_exception_handler(kind, answer)
 
 
+@around("constrained.xgrammar_backend:_apply_token_bitmask", "logits", "vocab_mask")
+def mask_dense_rows(apply: Callable[..., None], logits: torch.Tensor, mask: torch.Tensor) -> None:
+    """On a GPU, SGLang takes a row's width for its stride, and so masks the wrong tokens.
+
+    The two differ for a float32 model whose vocabulary is padded. Remove when it reads the stride.
+    """
+    dense = logits.contiguous()
+    apply(dense, mask)
+    if dense is not logits:
+        logits.copy_(dense)
+
+
 @around(
     "layers.sampler:Sampler.forward",
     *("self", "logits_output", "sampling_info", "return_logprob", "top_logprobs_nums"),
@@ -135,10 +147,13 @@ def abort_marked_rows(process: Callable[..., Any], scheduler: Any, batch: Any, r
     if _is_pipelined() and (tokens := getattr(result, "next_token_ids", None)) is not None:
         failed = torch.nonzero(tokens == _FAILED).flatten().tolist()
         result.next_token_ids = tokens.clamp(min=0)
+    if failed and batch.forward_mode.is_decode():
+        # A grammar rejects the stand-in token here, with an error that ours must replace.
+        scheduler.batch_result_processor.resolve_output_ids(result, batch)
     for row in failed:
         batch.reqs[row].to_finish = FINISH_ABORT(_NO_TOKEN, HTTPStatus.BAD_REQUEST)
     return process(scheduler, batch, result)
 
 
 FRONTEND_HOOKS = (check_before_sending, check_before_steering, report_missing_media)
-WORKER_HOOKS = (mark_rows_without_a_token, abort_marked_rows)
+WORKER_HOOKS = (mask_dense_rows, mark_rows_without_a_token, abort_marked_rows)

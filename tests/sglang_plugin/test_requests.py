@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from sglang_plugin.compat.requests import mask_dense_rows
 from testbed.cases import sparse_mla, tiny_llama
 from testbed.cases.tiny_llama import HIDDEN_SIZE, VOCAB_SIZE
 from testbed.logprobs import reference_logprobs
@@ -146,6 +147,24 @@ class TestRequests(CommonRequests):
 def test_the_gpus_profilers_are_refused(server, model, tmp_path):
     body = {"activities": ["MEM"], "output_dir": str(tmp_path)}
     assert_refused(server, model, "/start_profile", body, "MEM needs a GPU")
+
+
+def test_without_overlap_a_grammar_with_no_token_left_is_a_bad_request(folder, model):
+    """SGLang then checks the stand-in token after the row was failed, and not before."""
+    with SglangServer(folder, "--dtype", "float32", "--disable-overlap-schedule") as server:
+        body = sampling(regex="a", min_new_tokens=4)
+        assert_refused(server, model, "/generate", body, "no token")
+
+
+def test_a_grammar_masks_the_right_tokens_of_padded_logits():
+    """With the kernel that SGLang uses on a GPU."""
+    from sglang.kernels.ops.grammar.bitmask_ops import apply_token_bitmask_inplace_triton
+
+    logits = torch.zeros(2, VOCAB_SIZE + 32)[:, :VOCAB_SIZE]
+    mask = torch.zeros(2, VOCAB_SIZE // 32, dtype=torch.int32)
+    mask[0, 0], mask[1, 2] = 0b10, 0b1
+    mask_dense_rows.wrapper(apply_token_bitmask_inplace_triton, logits, mask)
+    assert logits.isfinite().nonzero().tolist() == [[0, 1], [1, 64]]
 
 
 def test_a_pipeline_of_deepseek_layers_needs_no_compiler_and_outlives_a_failed_row(tmp_path):
