@@ -11,7 +11,7 @@ from shared_ops.runtime.launch import Launcher
 @cache
 def _scorer(gpu: Gpu, heads: int, dim: int, page_size: int) -> Launcher:
     shapes = tuning.score_shapes(heads, dim, page_size)
-    return Launcher(hopper_scores_kernel, **shapes, **tuning.HOPPER_SCORES)
+    return Launcher(hopper_scores_kernel, **shapes, **tuning.hopper_scores(shapes["BLOCK_H"]))
 
 
 indexer_scores = partial(portable.indexer_scores, scorer=_scorer)

@@ -118,9 +118,18 @@ def _scratch(capacity: int, out: torch.Tensor) -> _Scratch:
         parts = tuning.topk_parts(gpu_of(out.device), min(tokens, _rows_that_fit(scores)), capacity)
         lists = min(parts * tile, scores)
         width += 2 * lists + round_up(parts, _ROW_ALIGNMENT)
-    rows = cdiv(tokens, cdiv(tokens, _rows_that_fit(width)))
+    rows = _even_share(tokens, _rows_that_fit(width))
     memory = out.new_empty((rows, width), dtype=torch.float32)
     return _Scratch(memory, out.new_empty(rows), parts, scores, lists)
+
+
+def _even_share(tokens: int, most: int) -> int:
+    """In whole groups if there is room: the tokens of a cut group each load every key."""
+    if tokens <= most:
+        return tokens
+    group = tuning.LARGEST_GROUP if most >= tuning.LARGEST_GROUP else 1
+    groups = cdiv(tokens, group)
+    return group * cdiv(groups, cdiv(groups, most // group))
 
 
 def _rows_that_fit(width: int) -> int:
@@ -155,9 +164,11 @@ def _score(
 def _select(scratch: _Scratch, keys: KernelKeys, as_slots: bool, out: torch.Tensor) -> None:
     tokens, topk = out.shape
     page_size = 1 if keys.cache is None else keys.cache.shape[1]
-    _selector(gpu_of(out.device), tuning.topk_tile(topk), page_size)(
+    gpu, tile = gpu_of(out.device), tuning.topk_tile(topk)
+    _selector(gpu, tile, page_size)(
         (tokens, scratch.parts), scratch.rows, scratch.arrivals, out, keys, int(as_slots), topk,
-        out.stride(0), scratch.rows.stride(0), scratch.lists_offset, scratch.lists_size,
+        tuning.longest_held_row(gpu, tokens, tile), out.stride(0), scratch.rows.stride(0),
+        scratch.lists_offset, scratch.lists_size,
     )  # fmt: skip
 
 

@@ -6,9 +6,8 @@ from shared_ops.runtime.devices import Gpu, triton_version
 # The scores of as many tokens as fit are held at a time.
 SCRATCH_BYTES = 384 << 20
 KEYS_PER_TILE = 64
-# Three programs fit a multiprocessor at 168 registers. Given more, the assembler holds all four
-# tokens' products at once and sums none of them while the tensor cores work.
-HOPPER_SCORES = {"GROUP": 4, "STAGES": 4, "maxnreg": 168}
+# The most tokens that share a tile of keys.
+LARGEST_GROUP = 8
 # The scores that a program sifts for candidates at a time, and the most programs to a row.
 _TOPK_STEP = 4096
 _MOST_TOPK_PARTS = 16
@@ -49,6 +48,15 @@ def portable_scores(gpu: Gpu, padded_heads: int) -> dict[str, int]:
     }
 
 
+def hopper_scores(padded_heads: int) -> dict[str, int]:
+    """A thread holds a quarter of its group's head weights, and has room for 64.
+
+    Three programs fit a multiprocessor at 168 registers. Given more, the assembler holds all the
+    tokens' products at once and sums none of them while the tensor cores work.
+    """
+    return {"GROUP": min(LARGEST_GROUP, 256 // padded_heads), "STAGES": 4, "maxnreg": 168}
+
+
 def score_splits(gpu: Gpu, tokens: int, capacity: int) -> tuple[int, int]:
     """How many programs a token gets, and the fewest keys for which one is worth starting.
 
@@ -86,6 +94,15 @@ def topk_shapes(gpu: Gpu, tile: int) -> dict[str, int]:
 def _histograms_are_atomic() -> bool:
     """Older Tritons count with warp votes, at a cost that grows with the bins."""
     return (triton_version() or (0, 0)) >= (3, 8)
+
+
+def longest_held_row(gpu: Gpu, tokens: int, tile: int) -> int:
+    """Two tiles, where few programs could share a row, and if 1024 threads hold 32 scores each.
+
+    On an H200, that takes 7% off a decode of 48 requests with 12,800 keys.
+    """
+    few_parts = gpu.multiprocessors // tokens <= 2
+    return min(2 * tile, 32 * 1024) if few_parts and _histograms_are_atomic() else tile
 
 
 def topk_parts(gpu: Gpu, tokens: int, capacity: int) -> int:

@@ -18,10 +18,12 @@ from shared_ops import (
     positions_to_slots,
     quantize_index_queries,
     read_mla_cache,
+    topk_positions,
     write_index_cache,
     write_mla_cache,
 )
 from shared_ops.jet import fused_swiglu, project_token
+from shared_ops.runtime.devices import gpu_of
 from shared_ops.sparse_mla import tuning
 from tests.shared_ops.encoder.problems import assert_attends, random_qkv
 from tests.shared_ops.experts.problems import FORMATS, Experts
@@ -94,6 +96,13 @@ def indexer(backend):
     write_index_cache(k, batch.cache, torch.tensor([70, -1], device=GPU))
     queries = quantize_index_queries(q, batch.weights)
     indexer_topk(*queries, *batch[2:], 512, max_keys=34_000, as_slots=True, backend=backend)
+    # At 32 heads, eight tokens share their keys, or else four.
+    batch = make_batch([(8, 700), (4, 700), (1, 700)], GPU, heads=32)
+    indexer_topk(*batch, 512, max_keys=700, backend=backend)
+    # With a row for each multiprocessor, top-k holds two tiles of one.
+    counts = torch.zeros(gpu_of(GPU).multiprocessors, dtype=torch.int32, device=GPU)
+    counts[0] = 9000
+    topk_positions(torch.randn(len(counts), 9000, device=GPU), counts, 512, backend="triton")
 
 
 def encoder(backend):

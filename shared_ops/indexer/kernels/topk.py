@@ -1,7 +1,8 @@
 """Exact top-k in one launch.
 
 A program holds a tile of scores in its registers and writes out the best k in their original order,
-so the earliest of equal scores wins. A longer row is first narrowed to a tile of candidates.
+so the earliest of equal scores wins. It can also hold two tiles of a row. A longer row is first
+narrowed to a tile of candidates.
 """
 
 import triton
@@ -18,7 +19,7 @@ from shared_ops.indexer.kernels.pages import (
 from shared_ops.indexer.kernels.threshold import count_digits, find_threshold, mark_best, ranks_of
 from shared_ops.indexer.kernels.tiles import count_marks, load_runs, store_marked, within
 
-_BY_CALL = ["as_slots", "topk", "out_stride"]
+_BY_CALL = ["as_slots", "topk", "longest_held", "out_stride"]
 
 
 @triton.jit
@@ -41,14 +42,15 @@ def _write_best(
     row, sizes, list_stride, k, out,
     TILE: tl.constexpr, BITS: tl.constexpr, THREADS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """The positions of the best k candidates, or of the best k of a row that fits a tile."""
+    """The positions of the best k candidates, or of a row that is held whole."""
     starts = tl.arange(0, THREADS) * WIDTH
     lengths, source = row.count - starts, row.scores
     positions = starts[:, None] + tl.arange(0, WIDTH)[None, :]
-    if row.count > TILE:
-        starts, lengths = _find_runs(starts, sizes, list_stride, TILE // THREADS)
-        source = row.listed_scores
-        positions = load_runs(row.listed_positions, starts, lengths, WIDTH)
+    if THREADS * WIDTH <= TILE:  # noqa: SIM102 (this test is made at compile time)
+        if row.count > TILE:
+            starts, lengths = _find_runs(starts, sizes, list_stride, TILE // THREADS)
+            source = row.listed_scores
+            positions = load_runs(row.listed_positions, starts, lengths, WIDTH)
     ranks = ranks_of(load_runs(source, starts, lengths, WIDTH), within(lengths, WIDTH))
     threshold, ties = find_threshold(count_digits, ranks, k, 0, BITS)
     marks = mark_best(ranks, threshold, ties)
@@ -73,7 +75,7 @@ def _finish(out, count, k, keys, request, as_slots, PAGE: tl.constexpr, BLOCK: t
 
 @triton.jit(do_not_specialize=_BY_CALL, do_not_specialize_on_alignment=["out"])
 def topk_kernel(
-    scratch, arrivals, out, keys, as_slots, topk,
+    scratch, arrivals, out, keys, as_slots, topk, longest_held,
     out_stride, scratch_stride, lists_offset, lists_size,
     PAGE: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, THREADS: tl.constexpr,
     STEP: tl.constexpr, PARTS: tl.constexpr,
@@ -81,7 +83,8 @@ def topk_kernel(
     """Grid (tokens, up to PARTS programs that list a row's candidates). The last to finish picks.
 
     A row of `scratch` holds the scores, then from `lists_offset` the candidates' scores, their
-    positions, and each list's size. `arrivals` has a zero for each token.
+    positions, and each list's size. `arrivals` has a zero for each token. A row of up to
+    `longest_held` scores, which is one tile or two, needs no candidates.
     """
     token, part = tl.program_id(0), tl.program_id(1)
     if keys.table is None:
@@ -93,13 +96,14 @@ def topk_kernel(
     row = Row(scores, count, scores + lists_offset, listed_positions)
     out += token.to(tl.int64) * out_stride
     share = tl.maximum(tl.cdiv(count, tl.num_programs(1) * STEP), 1) * STEP
-    parts = tl.where(count > TILE, tl.cdiv(count, share), 1)
+    narrowed = count > longest_held
+    parts = tl.where(narrowed, tl.cdiv(count, share), 1)
     list_stride = tl.minimum(share, TILE)
 
     RUN: tl.constexpr = TILE // THREADS
     lists = tl.arange(0, PARTS)
     sizes, columns, picks = tl.zeros_like(lists), count, part < parts
-    if picks & (count > TILE):
+    if picks & narrowed:
         end = tl.minimum((part + 1) * share, count)
         size = list_likely(
             row, topk, part * share, end, part * list_stride, TILE, BITS, THREADS, STEP // THREADS
@@ -117,7 +121,9 @@ def topk_kernel(
                 tl.debug_barrier()  # other threads read the list
 
     if picks:
-        if columns > TILE // 2:
+        if RUN < 32 and columns > TILE:
+            _write_best(row, sizes, list_stride, topk, out, TILE, BITS, THREADS, RUN * 2)
+        elif columns > TILE // 2:
             _write_best(row, sizes, list_stride, topk, out, TILE, BITS, THREADS, RUN)
         elif count > topk:
             _write_best(row, sizes, list_stride, topk, out, TILE, BITS, THREADS, RUN // 2)

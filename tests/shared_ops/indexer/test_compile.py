@@ -32,6 +32,10 @@ def serve_growing_batches(backend="triton"):
         run_layer(tokens, keys, backend=backend)
 
 
+def serve_fewer_heads():
+    run_layer(4, 64, heads=32, backend="hopper")
+
+
 def serve_other_models():
     run_layer(4, 64, heads=32)
     run_layer(4, 64, heads=128)
@@ -58,3 +62,4 @@ def test_the_hopper_backend_compiles_under_each_triton(release):
     assert_fit(launches, 90)
     assert "hopper_scores_kernel" in {launch.kernel for launch in launches}
     assert len({launch.binary for launch in launches}) == 5
+    assert_fit(compile_launches(serve_fewer_heads, 90, triton_path=path), 90)

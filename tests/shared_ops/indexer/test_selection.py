@@ -109,11 +109,11 @@ def test_tied_keys_give_the_same_slots_alone_and_in_a_batch(device, backend):
 
 
 @each_scorer
-@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("heads", [12, 32, 64])
 def test_splitting_a_prompt_changes_no_bit_of_its_scores(device, backend, heads):
-    batch = make_batch([(9, 130)], device, heads=heads)
+    batch = make_batch([(13, 130)], device, heads=heads)
     whole = indexer_scores(*batch, max_keys=130, backend=backend)
-    for tokens in (slice(1), slice(1, 4), slice(4, 9)):
+    for tokens in (slice(1), slice(1, 4), slice(4, 9), slice(5, 13)):
         part = indexer_scores(*batch.of_tokens(tokens), max_keys=130, backend=backend)
         assert torch.equal(part, whole[tokens])
 
@@ -126,9 +126,10 @@ def test_queries_at_an_odd_address(device):
 
 
 @pytest.mark.slow
-def test_a_batch_too_large_for_the_scratch_memory(device, monkeypatch):
-    monkeypatch.setattr(tuning, "SCRATCH_BYTES", 4500)
-    check(make_batch([(1, 70), (6, 100)], device), 16, 100, "triton")
+@pytest.mark.parametrize(("rows", "tokens"), [(3, 6), (9, 10)])
+def test_a_batch_too_large_for_the_scratch_memory(device, monkeypatch, rows, tokens):
+    monkeypatch.setattr(tuning, "SCRATCH_BYTES", rows * 128 * 4)
+    check(make_batch([(1, 70), (tokens, 100)], device), 16, 100, "triton")
 
 
 @each_scorer

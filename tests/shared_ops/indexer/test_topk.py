@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shared_ops import topk_positions
+from shared_ops.runtime.devices import gpu_of
 from tests.shared_ops.indexer.batches import each_backend, each_backend_slowly, expected_positions
 from tests.support.tensors import Guarded
 
@@ -58,6 +59,17 @@ def test_each_kind_of_scores_in_a_row_longer_than_a_tile(device, backend, kind):
 def test_the_top_k_of_real_models(device, backend, topk):
     counts = [0, topk - 1, topk, topk + 1, 4096, 4097, 8192, 8193, 32768, 32769]
     check(torch.randn(len(counts), 32769), counts, topk, device, backend)
+
+
+@each_backend_slowly
+@pytest.mark.parametrize(
+    ("kind", "topk", "tile"),
+    [("bell", 2048, 8192), ("odd values", 2048, 8192), ("few values", 4096, 16_384)],
+)
+def test_rows_of_two_tiles_with_a_multiprocessor_each(device, backend, kind, topk, tile):
+    rows, width = gpu_of(device).multiprocessors, 2 * tile + 1
+    counts = ([tile + 1, tile + 4099, 2 * tile, width] * rows)[:rows]
+    check(DISTRIBUTIONS[kind](rows * width).view(rows, width), counts, topk, device, backend)
 
 
 @each_backend_slowly
