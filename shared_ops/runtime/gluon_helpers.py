@@ -1,4 +1,4 @@
-"""The layouts and Gluon device functions that the sm90 kernels of several operators use."""
+"""The layouts and Gluon device functions that the kernels of several operators use."""
 
 import triton
 from triton.experimental import gluon

@@ -26,9 +26,7 @@ def _plans(problem: Problem) -> tuple[Plan, SharedGathers | None]:
 
 @cache
 def _fp8_plan(problem: Problem) -> Plan:
-    tiling = tuning.ampere_fp8_tiling(gpu_of(problem.device), problem.heads)
-    if tiling is None:
-        return portable_plan(problem)
+    tiling = tuning.ampere_fp8_tiling(problem.heads)
     return Plan(sparse_mla_ampere_fp8, problem, tiling, BLOCK_H=tiling.heads, STAGES=tiling.stages)
 
 

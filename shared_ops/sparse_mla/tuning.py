@@ -143,14 +143,13 @@ def ampere_tiling(heads: int) -> Tiling:
     return Tiling(16 if heads <= 16 else 32, 32, 8, 2, 1)
 
 
-def ampere_fp8_tiling(gpu: Gpu, heads: int) -> Tiling | None:
-    """A step reads two stages while a third fills. With 32 heads, that takes 86 KiB.
+def ampere_fp8_tiling(heads: int) -> Tiling:
+    """A step reads two stages while the third fills.
 
-    None where the portable kernel is faster: as sm80, by 7% at batch 120 and 16% at batch 48.
+    At 16 heads and batch 48 on an H200, two programs of four warps took 38 µs, and one of eight 50.
+    With 32 heads, four warps would spill.
     """
-    if heads <= 16 and not gpu.converts_e4m3:
-        return None
-    return ampere_tiling(heads)._replace(stages=3)
+    return Tiling(16, 16, 4, 3, 2) if heads <= 16 else ampere_tiling(heads)._replace(stages=3)
 
 
 def ampere_token_limit(gpu: Gpu, heads: int) -> int | None:
@@ -189,7 +188,7 @@ class Grouping(NamedTuple):
 
 
 def ampere_grouping(gpu: Gpu, heads: int) -> Grouping | None:
-    """Pairs of tokens with 16 heads gained nothing at 80% overlap."""
+    """Pairs of tokens with 16 heads gained at most 4% at 80% overlap, with four warps or eight."""
     if heads > 8:
         return None
     together = ampere_tiling(32)

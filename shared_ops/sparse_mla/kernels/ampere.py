@@ -1,10 +1,10 @@
 """Sparse MLA over plain rows for blocks of 16 or 32 heads, in Gluon, with the instructions of sm80.
 
 The portable kernel is bound by shared memory, from which every warp reads all the queries in every
-step. Here they stay in registers: two of the eight warps take a quarter of each row, in both
-products, and the quarters' logits are summed through shared memory.
+step. Here they stay in registers: a warp takes the same quarter of each row in both products, and
+the quarters' logits are summed through shared memory.
 
-A step is 32 rows, gathered with cp.async as one commit group. It first refills the stage that the
+A step's rows are gathered with cp.async as one commit group. It first refills the stage that the
 step before has spent, past the last column with zeros, so that every wait counts as many groups.
 Then come the quarters' logits, the online softmax and the weighted sum, with a barrier before each.
 """
@@ -17,23 +17,21 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from shared_ops.formats.addressing import is_valid, locate
 from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_helpers import VECTOR_LAYOUT
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.ampere_tiles import (
-    LATENT_COPY,
-    LEFT,
-    PRODUCT,
     QUARTERS,
-    RIGHT,
-    ROPE_COPY,
-    ROWS,
-    SLOTS,
     across,
     count_steps,
     dims_of,
     heads_of,
+    load_query_part,
     middle_axis,
     slots_of,
     softmax_layout,
+    softmax_step,
+    step_shape,
+    swizzled,
 )
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE, extra_columns, program_place
 from shared_ops.sparse_mla.kernels.groups import keep_chosen, load_choosers, token_bits
@@ -50,6 +48,7 @@ class Buffers(NamedTuple):
 
 @gluon.jit
 def _new_buffers(dtype: gl.constexpr, BLOCK_H: gl.constexpr, STAGES: gl.constexpr):
+    ROWS: gl.constexpr = step_shape(gl.num_warps()).rows
     return Buffers(
         gl.allocate_shared_memory(
             dtype,
@@ -57,32 +56,30 @@ def _new_buffers(dtype: gl.constexpr, BLOCK_H: gl.constexpr, STAGES: gl.constexp
             gl.SwizzledSharedLayout(8, 1, 8, [2, 1, 0]),
         ),
         gl.allocate_shared_memory(
-            dtype,
-            [STAGES, QUARTERS, ROWS, ROPE // QUARTERS],
-            gl.SwizzledSharedLayout(8, 4, 2, [2, 1, 0]),
+            dtype, [STAGES, QUARTERS, ROWS, ROPE // QUARTERS], swizzled(dtype, ROPE // QUARTERS, 3)
         ),
         gl.allocate_shared_memory(
-            gl.float32, [QUARTERS, BLOCK_H, ROWS], gl.SwizzledSharedLayout(8, 1, 4, [2, 1, 0])
+            gl.float32, [QUARTERS, BLOCK_H, ROWS], swizzled(gl.float32, ROWS, 3)
         ),
-        gl.allocate_shared_memory(dtype, [BLOCK_H, ROWS], gl.SwizzledSharedLayout(8, 2, 4, [1, 0])),
-        gl.allocate_shared_memory(gl.float32, [BLOCK_H], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(dtype, [BLOCK_H, ROWS], swizzled(dtype, ROWS, 2)),
+        gl.allocate_shared_memory(gl.float32, [BLOCK_H], VECTOR_LAYOUT),
     )
 
 
 @gluon.jit
 def _load_queries(queries, token, head, heads, HAS_ROPE: gl.constexpr):
-    rows = queries.q + token * queries.token_stride + head.to(gl.int64) * queries.head_stride
-    q = (gl.load(rows + dims_of(LATENT, LEFT), head < heads, 0.0),)
+    q = (load_query_part(queries, token, head, heads, 0, LATENT),)
     if HAS_ROPE:
-        q += (gl.load(rows + LATENT + dims_of(ROPE, LEFT), head < heads, 0.0),)
+        q += (load_query_part(queries, token, head, heads, LATENT, ROPE),)
     return q
 
 
 @gluon.jit
 def _marks_of(cache, columns, step, layout: gl.constexpr, GROUP: gl.constexpr):
     """What masks a step's rows: their choosers, or else their slots."""
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     if GROUP > 1:
-        return load_choosers(cache, columns, step * ROWS, gl.arange(0, ROWS, layout))
+        return load_choosers(cache, columns, step * STEP.rows, gl.arange(0, STEP.rows, layout))
     else:
         return slots_of(columns, step, layout)
 
@@ -96,50 +93,56 @@ def _copy(tile, rows, FIRST: gl.constexpr, layout: gl.constexpr):
 @gluon.jit
 def _start_gathering(buffers, stage, cache, slots, HAS_ROPE: gl.constexpr):
     """Rows that are not valid become zeros."""
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     rows = locate(cache, slots)
-    _copy(buffers.latents.index(stage), rows, 0, LATENT_COPY)
+    _copy(buffers.latents.index(stage), rows, 0, STEP.latent_copy)
     if HAS_ROPE:
-        _copy(buffers.ropes.index(stage), rows, LATENT, ROPE_COPY)
+        _copy(buffers.ropes.index(stage), rows, LATENT, STEP.rope_copy)
     async_copy.commit_group()
 
 
 @gluon.jit
 def _partial_logits(q, buffers, stage):
-    logits = gl.zeros([QUARTERS, q[0].shape[1], ROWS], gl.float32, PRODUCT)
-    logits = mma_v2(q[0], buffers.latents.index(stage).permute((0, 2, 1)).load(RIGHT), logits)
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    logits = gl.zeros([QUARTERS, q[0].shape[1], STEP.rows], gl.float32, STEP.product)
+    logits = mma_v2(q[0], buffers.latents.index(stage).permute((0, 2, 1)).load(STEP.right), logits)
     if len(q) > 1:
-        logits = mma_v2(q[1], buffers.ropes.index(stage).permute((0, 2, 1)).load(RIGHT), logits)
+        ropes = buffers.ropes.index(stage).permute((0, 2, 1)).load(STEP.right)
+        logits = mma_v2(q[1], ropes, logits)
     return logits
 
 
 @gluon.jit
 def _factors(buffers):
-    return across(buffers.factors.load(middle_axis(PRODUCT)), PRODUCT)
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    return across(buffers.factors.load(middle_axis(STEP.product)), STEP.product)
 
 
 @gluon.jit
 def _accumulate(sums, buffers, stage):
-    weights = buffers.weights.load(gl.SliceLayout(0, LEFT))[None, :, :]
-    weights = weights.broadcast_to([QUARTERS, sums.shape[1], ROWS])
-    return mma_v2(weights, buffers.latents.index(stage).load(RIGHT), sums * _factors(buffers))
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    weights = buffers.weights.load(gl.SliceLayout(0, STEP.left))[None, :, :]
+    weights = weights.broadcast_to([QUARTERS, sums.shape[1], STEP.rows])
+    return mma_v2(weights, buffers.latents.index(stage).load(STEP.right), sums * _factors(buffers))
 
 
 @gluon.jit
 def _attend(cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP: gl.constexpr):
     """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     STAGES: gl.constexpr = buffers.latents.shape[0]
     # With a stage to spare, the next step's first product runs beside this step's softmax.
     AHEAD: gl.constexpr = STAGES > 2
     HAS_ROPE: gl.constexpr = len(q) > 1
-    all_quarters: gl.constexpr = softmax_layout(top.shape[0])
+    all_quarters: gl.constexpr = softmax_layout(top.shape[0], gl.num_warps())
     per_row: gl.constexpr = gl.SliceLayout(0, totals.type.layout)
     first_slots = ()
     for early in gl.static_range(STAGES):
-        first_slots += (slots_of(columns, early, SLOTS),)
+        first_slots += (slots_of(columns, early, STEP.slots),)
     marks = _marks_of(cache, columns, 0, per_row, GROUP)
     for early in gl.static_range(STAGES - 1):
         _start_gathering(buffers, early, cache, first_slots[early], HAS_ROPE)
-    steps = gl.cdiv(columns.end, ROWS) if GROUP > 1 else count_steps(cache, columns)
+    steps = gl.cdiv(columns.end, STEP.rows) if GROUP > 1 else count_steps(cache, columns)
     slots, stage, spent = first_slots[STAGES - 1], 0, STAGES - 1
     if AHEAD:
         async_copy.wait_group(STAGES - 2)
@@ -157,15 +160,13 @@ def _attend(cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP: g
         logits = gl.sum(buffers.logits.load(all_quarters), 0) * scale
         if AHEAD:
             next_logits = _partial_logits(q, buffers, following)
-        slots = slots_of(columns, step + STAGES, SLOTS)
+        slots = slots_of(columns, step + STAGES, STEP.slots)
         if GROUP > 1:
             logits = keep_chosen(logits, marks, bits)
         else:
             logits = gl.where(is_valid(cache, marks)[None, :], logits, -float("inf"))
         marks = _marks_of(cache, columns, step + 1, per_row, GROUP)
-        new_top = gl.maximum(top, gl.max(logits, 1))
-        decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top[:, None])
-        top, totals = new_top, totals * decay[:, None] + weights
+        top, totals, decay, weights = softmax_step(logits, top, totals)
         buffers.weights.store(weights.to(buffers.weights.dtype))
         buffers.factors.store(decay)
         barrier()
@@ -184,18 +185,20 @@ def sparse_mla_ampere(
     HAS_EXTRA: gl.constexpr, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
     BLOCK_H: gl.constexpr, STAGES: gl.constexpr, GROUP: gl.constexpr, SKIP: gl.constexpr,
 ):  # fmt: skip
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     token, first_head, columns = program_place(cache, results.heads, split_size, BLOCK_H)
     if SKIP is not None and SKIP(cache, results, token, BLOCK_H):
         return
     dtype: gl.constexpr = queries.q.dtype.element_ty
-    q = _load_queries(queries, token, heads_of(first_head, BLOCK_H, LEFT), results.heads, HAS_ROPE)
+    in_product = heads_of(first_head, BLOCK_H, STEP.left)
+    q = _load_queries(queries, token, in_product, results.heads, HAS_ROPE)
     buffers = _new_buffers(dtype, BLOCK_H, STAGES)
-    summed: gl.constexpr = gl.SliceLayout(0, softmax_layout(BLOCK_H))
+    summed: gl.constexpr = gl.SliceLayout(0, softmax_layout(BLOCK_H, gl.num_warps()))
     head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(1, summed))
     scale, bits = sm_scale * LOG2_E, token_bits(results, head, GROUP)
     top = gl.full([BLOCK_H], LOWEST_LOGIT, gl.float32, head.type.layout)
-    totals = gl.zeros([BLOCK_H, ROWS], gl.float32, summed)  # summed over the rows at the end
-    sums = gl.zeros([QUARTERS, BLOCK_H, LATENT // QUARTERS], gl.float32, PRODUCT)
+    totals = gl.zeros([BLOCK_H, STEP.rows], gl.float32, summed)  # summed over the rows at the end
+    sums = gl.zeros([QUARTERS, BLOCK_H, LATENT // QUARTERS], gl.float32, STEP.product)
 
     sums, top, totals, has_rows = _attend(
         cache, columns, q, buffers, scale, bits, sums, top, totals, GROUP
@@ -209,6 +212,6 @@ def sparse_mla_ampere(
 
     buffers.factors.store(finish_softmax(results, token, head, top, gl.sum(totals, 1), has_rows))
     barrier()
-    out = gl.convert_layout((sums * _factors(buffers)).to(dtype), LATENT_COPY)
-    own, dims = heads_of(first_head, BLOCK_H, LATENT_COPY), dims_of(LATENT, LATENT_COPY)
+    out = gl.convert_layout((sums * _factors(buffers)).to(dtype), STEP.latent_copy)
+    own, dims = heads_of(first_head, BLOCK_H, STEP.latent_copy), dims_of(LATENT, STEP.latent_copy)
     gl.store(output_rows(results, token, own) + dims, out, (own < results.heads) & (dims < D_V))

@@ -3,11 +3,14 @@
 A warp's quarter of a row is one scale group. The e4m3 values stay in shared memory as pairs, and in
 each product one thread decodes a value, for all the heads. Even and odd values take a product each.
 The arithmetic is the portable kernel's: float16 keys, in which a NaN byte overflows, bfloat16
-values, and float32 scales on the logits and the weights.
+values, and float32 scales on the logits and the weights. From sm89 on, the GPU converts the keys.
 
 A step has two halves, with a barrier before each. The first takes this step's softmax beside the
 next step's logits, and reads the last of its stage. The second refills that stage beside the
 weighted sum.
+
+The slots come through the stages too. A plain load would queue behind the gathers before it, and
+every step would wait for it, however many stages were in flight.
 """
 
 from typing import Any, NamedTuple
@@ -21,23 +24,21 @@ from shared_ops.formats import fp8_ds_mla, fp8_nope
 from shared_ops.formats.addressing import is_valid, locate
 from shared_ops.runtime.e4m3 import KEY_GAIN, power_of_two_scale
 from shared_ops.runtime.gluon_compat import async_load, barrier
+from shared_ops.runtime.gluon_helpers import VECTOR_LAYOUT
 from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.ampere_tiles import (
-    LATENT_COPY,
-    LEFT,
-    PRODUCT,
     QUARTERS,
-    RIGHT,
-    ROPE_COPY,
-    ROWS,
-    SLOTS,
     across,
     count_steps,
     dims_of,
     heads_of,
+    load_query_part,
     middle_axis,
     slots_of,
     softmax_layout,
+    softmax_step,
+    step_shape,
+    swizzled,
 )
 from shared_ops.sparse_mla.kernels.common import LATENT, ROPE, extra_columns, program_place
 from shared_ops.sparse_mla.kernels.results import (
@@ -52,9 +53,6 @@ _SCALE_GROUP = gl.constexpr(fp8_nope.SCALE_GROUP)
 _SCALES_OFFSET = gl.constexpr(fp8_nope.SCALES_OFFSET)
 _ROPE_OFFSET = gl.constexpr(fp8_ds_mla.ROPE_OFFSET)
 _PAIRS = gl.constexpr(fp8_nope.SCALE_GROUP // 2)  # of a quarter
-
-_LEFT_BY_FOURS = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 4))
-_SCALE_COPY = gl.constexpr(gl.BlockedLayout([1, 1, 1], [4, 4, 2], [1, 8, 1], [2, 0, 1]))
 
 
 def _decoder(kind: str, mantissa_bits: int, factor: int) -> gl.constexpr:
@@ -75,12 +73,18 @@ def _decoder(kind: str, mantissa_bits: int, factor: int) -> gl.constexpr:
 
 _KEYS = _decoder("f16", 10, int(np.float16(2**8 * KEY_GAIN.value).view(np.uint16)))
 _VALUES = _decoder("bf16", 7, 0x7B80)  # 2¹²⁰
+_NATIVE_KEYS = gl.constexpr(
+    "{.reg .b32 sorted; .reg .b16 low, high; prmt.b32 sorted, $2, 0, 0x3120;"
+    "mov.b32 {low, high}, sorted; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;}"
+)
 
 
 class Buffers(NamedTuple):
     pairs: Any  # [stages] of [quarters, rows, 64]
     scales: Any  # [stages] of [quarters, rows, 1]
     ropes: Any  # [stages] of [quarters, rows, 16]
+    slots: Any  # [stages] of [rows]
+    refills: Any  # [stages] of [rows]: the slots that the stage takes next
     logits: Any  # [quarters, heads, rows]
     weights: Any  # [quarters, heads, rows], times the rows' scales
     decays: Any  # [heads]
@@ -89,9 +93,10 @@ class Buffers(NamedTuple):
 @gluon.jit
 def _new_buffers(BLOCK_H: gl.constexpr, STAGES: gl.constexpr):
     gl.static_assert(_SCALE_GROUP * QUARTERS == LATENT)
+    ROWS: gl.constexpr = step_shape(gl.num_warps()).rows
     return Buffers(
         gl.allocate_shared_memory(
-            gl.uint16, [STAGES, QUARTERS, ROWS, _PAIRS], gl.SwizzledSharedLayout(8, 1, 8, [2, 1, 0])
+            gl.uint16, [STAGES, QUARTERS, ROWS, _PAIRS], swizzled(gl.uint16, _PAIRS, 3)
         ),
         gl.allocate_shared_memory(
             gl.float32, [STAGES, QUARTERS, ROWS, 1], gl.SwizzledSharedLayout(1, 1, 1, [1, 0, 2])
@@ -99,46 +104,38 @@ def _new_buffers(BLOCK_H: gl.constexpr, STAGES: gl.constexpr):
         gl.allocate_shared_memory(
             gl.bfloat16,
             [STAGES, QUARTERS, ROWS, ROPE // QUARTERS],
-            gl.SwizzledSharedLayout(8, 4, 2, [2, 1, 0]),
+            swizzled(gl.bfloat16, ROPE // QUARTERS, 3),
+        ),
+        gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], VECTOR_LAYOUT),
+        gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], VECTOR_LAYOUT),
+        gl.allocate_shared_memory(
+            gl.float32, [QUARTERS, BLOCK_H, ROWS], swizzled(gl.float32, ROWS, 3)
         ),
         gl.allocate_shared_memory(
-            gl.float32, [QUARTERS, BLOCK_H, ROWS], gl.SwizzledSharedLayout(8, 1, 4, [2, 1, 0])
+            gl.bfloat16, [QUARTERS, BLOCK_H, ROWS], swizzled(gl.bfloat16, ROWS, 3)
         ),
-        gl.allocate_shared_memory(
-            gl.bfloat16, [QUARTERS, BLOCK_H, ROWS], gl.SwizzledSharedLayout(8, 2, 4, [2, 1, 0])
-        ),
-        gl.allocate_shared_memory(gl.float32, [BLOCK_H], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [BLOCK_H], VECTOR_LAYOUT),
     )
 
 
 @gluon.jit
-def _load_part(
-    queries,
-    token,
-    first_head,
-    heads,
-    FIRST: gl.constexpr,
-    WIDTH: gl.constexpr,
-    BLOCK_H: gl.constexpr,
-    layout: gl.constexpr,
+def _load_queries(
+    queries, cache, token, first_head, heads, BLOCK_H: gl.constexpr, HAS_ROPE: gl.constexpr
 ):
-    head = heads_of(first_head, BLOCK_H, layout)
-    rows = queries.q + token * queries.token_stride + head.to(gl.int64) * queries.head_stride
-    return gl.load(rows + FIRST + dims_of(WIDTH, layout), head < heads, 0.0)
-
-
-@gluon.jit
-def _load_queries(queries, token, first_head, heads, BLOCK_H: gl.constexpr, HAS_ROPE: gl.constexpr):
     """The even and the odd values in float16, the factor for their logits, and any rope."""
-    latent = _load_part(queries, token, first_head, heads, 0, LATENT, BLOCK_H, _LEFT_BY_FOURS)
-    latent = latent.to(gl.float32)
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    head = heads_of(first_head, BLOCK_H, gl.DotOperandLayout(0, STEP.product, 4))
+    latent = load_query_part(queries, token, head, heads, 0, LATENT).to(gl.float32)
     unit = power_of_two_scale(gl.max(gl.abs(latent), 2) * (1 / 128))  # 128 × 448 fits float16
     latent = (latent * (1 / unit)[:, :, None]).to(gl.float16)
     even, odd = gl.split(latent.reshape([QUARTERS, BLOCK_H, _PAIRS, 2]))
-    unit = gl.convert_layout(unit * (1 / KEY_GAIN), gl.SliceLayout(2, PRODUCT))
-    q = (gl.convert_layout(even, LEFT), gl.convert_layout(odd, LEFT), unit[:, :, None])
+    if not cache.NATIVE_E4M3:
+        unit *= 1 / KEY_GAIN
+    unit = gl.convert_layout(unit, gl.SliceLayout(2, STEP.product))
+    q = (gl.convert_layout(even, STEP.left), gl.convert_layout(odd, STEP.left), unit[:, :, None])
     if HAS_ROPE:
-        q += (_load_part(queries, token, first_head, heads, LATENT, ROPE, BLOCK_H, LEFT),)
+        head = heads_of(first_head, BLOCK_H, STEP.left)
+        q += (load_query_part(queries, token, head, heads, LATENT, ROPE),)
     return q
 
 
@@ -152,20 +149,39 @@ def _copy(tile, rows, OFFSET: gl.constexpr, layout: gl.constexpr):
 
 
 @gluon.jit
-def _start_gathering(buffers, stage, cache, slots, HAS_ROPE: gl.constexpr):
+def _refill_columns(buffers, columns, step):
+    """Those that follow `step` in its stage."""
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    first = columns.start + (step + buffers.refills.shape[0]) * STEP.rows
+    return first + gl.arange(0, STEP.rows, STEP.slots)
+
+
+@gluon.jit
+def _refill_slots(buffers, stage, columns, step):
+    slots = buffers.refills.index(stage).load(step_shape(gl.num_warps()).slots)
+    return gl.where(_refill_columns(buffers, columns, step) < columns.end, slots, -1)
+
+
+@gluon.jit
+def _start_gathering(buffers, stage, cache, columns, step, slots, HAS_ROPE: gl.constexpr):
     """Rows that are not valid become zeros."""
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    buffers.slots.index(stage).store(slots)
+    wanted = _refill_columns(buffers, columns, step)
+    async_load(buffers.refills.index(stage), columns.indices + wanted, wanted < columns.end)
     rows = locate(cache, slots)
-    _copy(buffers.pairs.index(stage), rows, 0, LATENT_COPY)
-    _copy(buffers.scales.index(stage), rows, _SCALES_OFFSET, _SCALE_COPY)
+    _copy(buffers.pairs.index(stage), rows, 0, STEP.latent_copy)
+    _copy(buffers.scales.index(stage), rows, _SCALES_OFFSET, STEP.scale_copy)
     if HAS_ROPE:
-        _copy(buffers.ropes.index(stage), rows, _ROPE_OFFSET, ROPE_COPY)
+        _copy(buffers.ropes.index(stage), rows, _ROPE_OFFSET, STEP.rope_copy)
     async_copy.commit_group()
 
 
 @gluon.jit
-def _decode_keys(pairs):
+def _decode_keys(pairs, NATIVE: gl.constexpr):
+    text: gl.constexpr = _NATIVE_KEYS if NATIVE else _KEYS
     return gl.inline_asm_elementwise(
-        _KEYS, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2
+        text, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2
     )
 
 
@@ -183,64 +199,66 @@ def _scales(buffers, stage, layout: gl.constexpr):
 
 
 @gluon.jit
-def _partial_logits(q, buffers, stage):
-    even, odd = _decode_keys(buffers.pairs.index(stage).permute((0, 2, 1)).load(RIGHT))
-    logits = gl.zeros([QUARTERS, q[0].shape[1], ROWS], gl.float32, PRODUCT)
+def _partial_logits(q, cache, buffers, stage):
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    pairs = buffers.pairs.index(stage).permute((0, 2, 1)).load(STEP.right)
+    even, odd = _decode_keys(pairs, cache.NATIVE_E4M3)
+    logits = gl.zeros([QUARTERS, q[0].shape[1], STEP.rows], gl.float32, STEP.product)
     logits = mma_v2(q[1], odd, mma_v2(q[0], even, logits))
-    logits = logits * _scales(buffers, stage, PRODUCT) * q[2]
+    logits = logits * _scales(buffers, stage, STEP.product) * q[2]
     if len(q) > 3:
-        logits = mma_v2(q[3], buffers.ropes.index(stage).permute((0, 2, 1)).load(RIGHT), logits)
+        ropes = buffers.ropes.index(stage).permute((0, 2, 1)).load(STEP.right)
+        logits = mma_v2(q[3], ropes, logits)
     return logits
 
 
 @gluon.jit
-def _accumulate(sums, buffers, pairs):
+def _accumulate(sums, decay, weights, pairs):
     even, odd = _decode_values(pairs)
-    weights = buffers.weights.load(LEFT)
-    decay = across(buffers.decays.load(middle_axis(PRODUCT)), PRODUCT)
+    decay = across(decay, step_shape(gl.num_warps()).product)
     return mma_v2(weights, even, sums[0] * decay), mma_v2(weights, odd, sums[1] * decay)
 
 
 @gluon.jit
 def _attend(cache, columns, q, buffers, scale, sums, top, totals):
     """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     STAGES: gl.constexpr = buffers.pairs.shape[0]
     HAS_ROPE: gl.constexpr = len(q) > 3
-    all_quarters: gl.constexpr = softmax_layout(top.shape[0])
+    all_quarters: gl.constexpr = softmax_layout(top.shape[0], gl.num_warps())
     per_row: gl.constexpr = gl.SliceLayout(0, totals.type.layout)
     first_slots = ()
-    for early in gl.static_range(STAGES + 1):
-        first_slots += (slots_of(columns, early, SLOTS),)
-    marks = slots_of(columns, 0, per_row)
     for early in gl.static_range(STAGES):
-        _start_gathering(buffers, early, cache, first_slots[early], HAS_ROPE)
-    steps = count_steps(cache, columns)
-    slots, stage = first_slots[STAGES], 0
+        first_slots += (slots_of(columns, early, STEP.slots),)
+    for early in gl.static_range(STAGES):
+        _start_gathering(buffers, early, cache, columns, early, first_slots[early], HAS_ROPE)
+    steps, stage = count_steps(cache, columns), 0
     async_copy.wait_group(STAGES - 1)
     barrier()
-    buffers.logits.store(_partial_logits(q, buffers, 0))
+    buffers.logits.store(_partial_logits(q, cache, buffers, 0))
     for step in range(steps):
         following = gl.where(stage == STAGES - 1, 0, stage + 1)
         async_copy.wait_group(STAGES - 2)
         barrier()
         logits = gl.sum(buffers.logits.load(all_quarters), 0)
-        next_logits = _partial_logits(q, buffers, following)
+        valid = is_valid(cache, buffers.slots.index(stage).load(per_row))
+        refill = _refill_slots(buffers, stage, columns, step)
+        next_logits = _partial_logits(q, cache, buffers, following)
         # An infinity becomes NaN: a logit of −inf would drop its row in silence.
         logits = (logits * 0.0 + logits) * scale
-        logits = gl.where(is_valid(cache, marks)[None, :], logits, -float("inf"))
-        marks = slots_of(columns, step + 1, per_row)
-        new_top = gl.maximum(top, gl.max(logits, 1))
-        decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top[:, None])
-        top, totals = new_top, totals * decay[:, None] + weights
+        logits = gl.where(valid[None, :], logits, -float("inf"))
+        top, totals, decay, weights = softmax_step(logits, top, totals)
         scaled = weights[None, :, :] * _scales(buffers, stage, all_quarters)
-        pairs = buffers.pairs.index(stage).load(RIGHT)
+        pairs = buffers.pairs.index(stage).load(STEP.right)
         buffers.weights.store(scaled.to(gl.bfloat16))
         buffers.decays.store(decay)
         barrier()
-        _start_gathering(buffers, stage, cache, slots, HAS_ROPE)
-        slots = slots_of(columns, step + STAGES + 1, SLOTS)
-        sums = _accumulate(sums, buffers, pairs)
+        # Shared memory comes first, or the weighted sum would wait behind the copies.
+        factors = buffers.weights.load(STEP.left)
+        decays = buffers.decays.load(middle_axis(STEP.product))
         buffers.logits.store(next_logits)
+        _start_gathering(buffers, stage, cache, columns, step + STAGES, refill, HAS_ROPE)
+        sums = _accumulate(sums, decays, factors, pairs)
         stage = following
     async_copy.wait_group(0)  # a second cache, or the output, reuses the stages
     barrier()
@@ -250,7 +268,7 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
 @gluon.jit
 def _partial_factors(results, token, head, sums, factor):
     """Stores the scales of a partial result's halves, and returns `scale_partial`'s factors."""
-    by_quarters: gl.constexpr = gl.SliceLayout(2, PRODUCT)
+    by_quarters: gl.constexpr = gl.SliceLayout(2, step_shape(gl.num_warps()).product)
     peaks = gl.max(gl.maximum(gl.abs(sums[0]), gl.abs(sums[1])), 2)
     half_of = gl.arange(0, QUARTERS, gl.SliceLayout(1, by_quarters))[:, None] // 2
     factors = gl.zeros(peaks.shape, gl.float32, by_quarters)
@@ -263,20 +281,22 @@ def _partial_factors(results, token, head, sums, factor):
 
 @gluon.jit
 def _store_outputs(results, token, first_head, sums, factor, D_V: gl.constexpr):
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     BLOCK_H: gl.constexpr = factor.shape[0]
-    factor = gl.convert_layout(factor, middle_axis(PRODUCT))
+    factor = gl.convert_layout(factor, middle_axis(STEP.product))
     if gl.num_programs(1) > 1:
-        head = first_head + gl.arange(0, BLOCK_H, middle_axis(PRODUCT))
+        head = first_head + gl.arange(0, BLOCK_H, middle_axis(STEP.product))
         factors = _partial_factors(results, token, head, sums, factor)
         even = float16_bits(sums[0] * factors, gl.bfloat16)
         odd = float16_bits(sums[1] * factors, gl.bfloat16)
     else:
-        even = (sums[0] * across(factor, PRODUCT)).to(gl.bfloat16)
-        odd = (sums[1] * across(factor, PRODUCT)).to(gl.bfloat16)
+        even = (sums[0] * across(factor, STEP.product)).to(gl.bfloat16)
+        odd = (sums[1] * across(factor, STEP.product)).to(gl.bfloat16)
     out = gl.join(even, odd).reshape([QUARTERS, BLOCK_H, 2 * _PAIRS])
-    own, dims = heads_of(first_head, BLOCK_H, LATENT_COPY), dims_of(LATENT, LATENT_COPY)
+    own, dims = heads_of(first_head, BLOCK_H, STEP.latent_copy), dims_of(LATENT, STEP.latent_copy)
     mask = (own < results.heads) & (dims < D_V)
-    gl.store(output_rows(results, token, own) + dims, gl.convert_layout(out, LATENT_COPY), mask)
+    targets = output_rows(results, token, own) + dims
+    gl.store(targets, gl.convert_layout(out, STEP.latent_copy), mask)
 
 
 @gluon.jit(do_not_specialize=["split_size"])
@@ -285,14 +305,15 @@ def sparse_mla_ampere_fp8(
     HAS_EXTRA: gl.constexpr, HAS_ROPE: gl.constexpr, SCALED: gl.constexpr, D_V: gl.constexpr,
     BLOCK_H: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
+    STEP: gl.constexpr = step_shape(gl.num_warps())
     token, first_head, columns = program_place(cache, results.heads, split_size, BLOCK_H)
-    q = _load_queries(queries, token, first_head, results.heads, BLOCK_H, HAS_ROPE)
+    q = _load_queries(queries, cache, token, first_head, results.heads, BLOCK_H, HAS_ROPE)
     buffers, scale = _new_buffers(BLOCK_H, STAGES), sm_scale * LOG2_E
-    summed: gl.constexpr = gl.SliceLayout(0, softmax_layout(BLOCK_H))
+    summed: gl.constexpr = gl.SliceLayout(0, softmax_layout(BLOCK_H, gl.num_warps()))
     head = first_head + gl.arange(0, BLOCK_H, gl.SliceLayout(1, summed))
     top = gl.full([BLOCK_H], LOWEST_LOGIT, gl.float32, head.type.layout)
-    totals = gl.zeros([BLOCK_H, ROWS], gl.float32, summed)  # summed over the rows at the end
-    zeros = gl.zeros([QUARTERS, BLOCK_H, _PAIRS], gl.float32, PRODUCT)
+    totals = gl.zeros([BLOCK_H, STEP.rows], gl.float32, summed)  # summed over the rows at the end
+    zeros = gl.zeros([QUARTERS, BLOCK_H, _PAIRS], gl.float32, STEP.product)
 
     sums, top, totals, has_rows = _attend(
         cache, columns, q, buffers, scale, (zeros, zeros), top, totals

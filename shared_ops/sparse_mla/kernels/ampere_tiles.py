@@ -1,4 +1,10 @@
-"""How the `ampere` kernels lay a step's rows over their eight warps, by quarters of a row."""
+"""What the `ampere` kernels share: how a step's rows lie over the warps, and its softmax.
+
+A program has four or eight warps, so that one or two take each quarter of a row.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,30 +12,53 @@ from triton.experimental.gluon import language as gl
 from shared_ops.formats.addressing import is_valid
 from shared_ops.sparse_mla.kernels.common import load_slots
 
-ROWS = gl.constexpr(32)  # of a step
 _SCAN = gl.constexpr(2048)
 QUARTERS = gl.constexpr(4)  # of a row: the first axis of most tiles
 
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 2], [1, 16, 8]))
-LEFT = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
-RIGHT = gl.constexpr(gl.DotOperandLayout(1, PRODUCT.value, 2))
-# In both, the same eight threads have a row to themselves.
-LATENT_COPY = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 4, 8], [1, 8, 1], [2, 1, 0]))
-ROPE_COPY = gl.constexpr(gl.BlockedLayout([1, 1, 8], [4, 4, 2], [1, 8, 1], [2, 0, 1]))
-SLOTS = gl.constexpr(gl.SliceLayout(0, gl.SliceLayout(2, LATENT_COPY.value)))
-_FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
+
+@dataclass(frozen=True)
+class StepShape:
+    """Each is a constexpr."""
+
+    rows: Any
+    product: Any
+    left: Any
+    right: Any
+    # In these four, the same eight threads have a row to themselves.
+    latent_copy: Any
+    rope_copy: Any
+    scale_copy: Any
+    slots: Any
 
 
 @gluon.constexpr_function
-def softmax_layout(heads):
+def step_shape(warps):
+    product = gl.NVMMADistributedLayout([2, 0], [4, 1, warps // 4], [1, 16, 8])
+    left, right = (gl.DotOperandLayout(side, product, 2) for side in range(2))
+    latent = gl.BlockedLayout([1, 1, 8], [1, 4, 8], [1, warps, 1], [2, 1, 0])
+    rope = gl.BlockedLayout([1, 1, 8], [4, 4, 2], [1, warps, 1], [2, 0, 1])
+    scale = gl.BlockedLayout([1, 1, 1], [4, 4, 2], [1, warps, 1], [2, 0, 1])
+    values = 4 * warps, product, left, right, latent, rope, scale, middle_axis(latent)
+    return StepShape(*map(gl.constexpr, values))
+
+
+@gluon.constexpr_function
+def softmax_layout(heads, warps):
     """A thread holds all the quarters of its logits, and a warp all the logits of its heads."""
-    per_warp = heads // 8
-    return gl.BlockedLayout([4, 1, per_warp], [1, per_warp, 32 // per_warp], [1, 8, 1], [2, 1, 0])
+    threads = [1, heads // warps, 32 * warps // heads]
+    return gl.BlockedLayout([4, 1, heads // 8], threads, [1, warps, 1], [2, 1, 0])
 
 
 @gluon.constexpr_function
 def middle_axis(layout):
     return gl.SliceLayout(0, gl.SliceLayout(2, layout))
+
+
+@gluon.constexpr_function
+def swizzled(dtype, width, rank):
+    """Rows of up to 128 bytes, which are read and written in runs of eight values."""
+    in_a_line = 1024 // (dtype.primitive_bitwidth * width)
+    return gl.SwizzledSharedLayout(8, in_a_line, width // 8, list(reversed(range(rank))))
 
 
 @gluon.jit
@@ -53,15 +82,33 @@ def heads_of(first_head, BLOCK_H: gl.constexpr, layout: gl.constexpr):
 
 
 @gluon.jit
+def load_query_part(queries, token, head, heads, FIRST: gl.constexpr, WIDTH: gl.constexpr):
+    """[quarters, heads, WIDTH / quarters], in the layout of `head`, which is from `heads_of`."""
+    rows = queries.q + token * queries.token_stride + head.to(gl.int64) * queries.head_stride
+    layout: gl.constexpr = head.type.layout
+    return gl.load(rows + FIRST + dims_of(WIDTH, layout), head < heads, 0.0)
+
+
+@gluon.jit
 def slots_of(columns, step, layout: gl.constexpr):
+    ROWS: gl.constexpr = step_shape(gl.num_warps()).rows
     return load_slots(columns, columns.start + step * ROWS + gl.arange(0, ROWS, layout))
 
 
 @gluon.jit
 def count_steps(cache, columns):
     """The steps up to the last valid column. Short requests end in a long run of −1."""
-    last = gl.zeros([_SCAN], gl.int32, _FLAT)
+    flat: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    last = gl.zeros([_SCAN], gl.int32, flat)
     for first in range(columns.start, columns.end, _SCAN):
-        scanned = first + gl.arange(0, _SCAN, _FLAT)
+        scanned = first + gl.arange(0, _SCAN, flat)
         last = gl.where(is_valid(cache, load_slots(columns, scanned)), scanned + 1, last)
-    return gl.cdiv(gl.maximum(gl.max(last, 0) - columns.start, 0), ROWS)
+    return gl.cdiv(gl.maximum(gl.max(last, 0) - columns.start, 0), step_shape(gl.num_warps()).rows)
+
+
+@gluon.jit
+def softmax_step(logits, top, totals):
+    """The new `top` and `totals`, the decay of the sums so far, and the step's weights."""
+    new_top = gl.maximum(top, gl.max(logits, 1))
+    decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top[:, None])
+    return new_top, totals * decay[:, None] + weights, decay, weights

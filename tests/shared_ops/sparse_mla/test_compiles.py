@@ -110,7 +110,7 @@ def test_hopper_kernels_fit(release):
 
 @pytest.mark.parametrize(
     ("arch", "release"),
-    [(80, "3.8"), (89, "3.8")]  # sm80 leaves fp8 at 16 heads to the portable kernel
+    [(80, "3.8"), (89, "3.8")]
     + [pytest.param(*x, marks=pytest.mark.exhaustive) for x in RARE_AMPERE_TARGETS],
 )
 def test_ampere_kernels_fit(arch, release):

@@ -49,6 +49,7 @@ def test_thousands_of_tokens_of_every_length(device, backend, heads, width):
         ("fp8_dsv4", 8),
         ("fp8_dsv4", 32),
         ("fp8_dsv4", 70),
+        ("fp8_nope", 8),
         ("fp8_nope", 70),
         ("plain", 8),
         ("plain", 70),
