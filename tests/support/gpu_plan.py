@@ -48,4 +48,5 @@ FIRST = (
     r"TestRequests|test_nothing_is_found.*(two_caches|layer_steps)",
     r"_widths|_released|a100|glm53_gpu",
     r"test_nothing_is_found|test_random|_two_billion",
+    r"test_in_chunks_of|test_torch_compile|test_two_adapters|TestWithDefaults",
 )
