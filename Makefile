@@ -132,5 +132,6 @@ $(RIVALS)/.ready: | .venv-vllm/.ready
 
 performance: $(PERFORMANCE_NEEDS)
 	@mkdir -p .cache
-	PYTHONPATH=$$PYTHONPATH:$(RIVALS) $(VLLM_PYTHON) -m benchmarks --json .cache/performance.json
+	PYTHONPATH=$$PYTHONPATH:$(RIVALS) $(VLLM_PYTHON) -m benchmarks --json .cache/performance.json \
+		$${BEFORE:+--before "$$BEFORE"}
 	$(VLLM_PYTHON) -m benchmarks.report .cache/performance.json

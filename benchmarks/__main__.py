@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import tempfile
 import time
 from functools import partial
 from importlib.metadata import version
@@ -14,6 +15,7 @@ import torch
 import triton
 
 from benchmarks import suite_job
+from benchmarks.before import PACKAGE, copy_operators
 from benchmarks.harness import SUITES, hardware_limits
 from benchmarks.jobs import Failure, Job, run_jobs
 from benchmarks.tables import LAYERS, Section, markdown
@@ -32,7 +34,9 @@ _MODELS = {
 }
 
 
-def kernel_jobs(args: argparse.Namespace, own: int) -> list[Job]:
+def kernel_jobs(args: argparse.Namespace, own: int, scratch: Path) -> list[Job]:
+    if args.before:
+        copy_operators(args.before, scratch)
     jobs, memory = [], (suite_job.PEAK_BYTES, suite_job.WAITING_BYTES)
     for arch in args.sm or ([*_LEFT_OUT, own] if own == _HOPPER else [own]):
         variables, left_out = {}, [LAYERS]
@@ -41,7 +45,7 @@ def kernel_jobs(args: argparse.Namespace, own: int) -> list[Job]:
             left_out += () if args.suites else _LEFT_OUT.get(arch, ())
         for suite in args.suites or SUITES:
             if suite not in left_out:
-                run = partial(suite_job.time_suite, suite, args.match)
+                run = partial(suite_job.time_suite, suite, args.match, args.before and scratch)
                 jobs.append(Job((f"sm{arch}", suite), run, *memory, variables))
     return sorted(jobs, key=lambda job: job.name[1] != "jet_kernels")  # fla compiles longest
 
@@ -75,10 +79,13 @@ def parse_arguments() -> tuple[argparse.Namespace, int]:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("--sm", type=int, action="append", help="on Hopper, only this GPU's code")
     parser.add_argument("--match", default="", help="only the rows whose name contains this")
+    parser.add_argument("--before", type=Path, help="also time the operators of this checkout")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(names):
         parser.error(f"unknown suite: {', '.join(sorted(unknown))}")
+    if args.before and not (args.before / PACKAGE / "__init__.py").is_file():
+        parser.error(f"{args.before} is no checkout of twinhull: it has no {PACKAGE} package")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA GPU")
     major, minor = torch.cuda.get_device_capability()
@@ -89,9 +96,9 @@ def parse_arguments() -> tuple[argparse.Namespace, int]:
     return args, own
 
 
-def main() -> None:
+def main(scratch: Path) -> None:
     (args, own), began = parse_arguments(), time.monotonic()
-    stages = kernel_jobs(args, own), layer_jobs(args)
+    stages = kernel_jobs(args, own, scratch), layer_jobs(args)
     names = sorted({job.name[0] for job in chain(*stages)})
     sections = {name: Section(setup=setup(name, own), tables={}) for name in names}
     torch.cuda.empty_cache()
@@ -113,4 +120,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -49,6 +50,8 @@ def segments_case(
     )
     left, right = window or (-1, -1)
     keys_seen = left + right + 1 if window else longest
+    # Left out where there is none, so that `--before` can time a checkout without windows.
+    windowed: dict[str, Any] = {"window": window} if window else {}
 
     def flash_attention_2() -> torch.Tensor:
         sides = {"window_size_left": left, "window_size_right": right} if window else {}
@@ -79,7 +82,7 @@ def segments_case(
 
     return Case(
         name=name,
-        ours=lambda: encoder_attention(q, k, v, offsets, max_seqlen=longest, window=window),
+        ours=lambda: encoder_attention(q, k, v, offsets, max_seqlen=longest, **windowed),
         rivals={
             "FlashAttention 3": flash_attention_3,
             "cuDNN": cudnn,

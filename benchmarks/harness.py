@@ -132,13 +132,17 @@ def checked_contenders(case: Case) -> tuple[dict[str, Call], dict[str, str]]:
         except Exception as error:  # such as too little shared memory on this GPU
             if name.startswith(OURS) and not isinstance(error, MissingRival):
                 raise
-            skipped[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+            skipped[name] = first_line(error)
     return contenders, skipped
 
 
-def measure(case: Case) -> Timing:
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def measure(case: Case, already_checked: dict[str, Call] | None = None) -> Timing:
     contenders, skipped = checked_contenders(case)
-    times = microseconds(contenders)
+    times = microseconds(contenders | (already_checked or {}))
     flops_rate, byte_rate = hardware_limits()
     return Timing(
         name=case.name,
