@@ -8,7 +8,7 @@ from shared_ops.sparse_mla import tuning
 from shared_ops.sparse_mla.call import AttentionCall
 from shared_ops.sparse_mla.kernels.ampere import sparse_mla_ampere
 from shared_ops.sparse_mla.kernels.ampere_fp8 import sparse_mla_ampere_fp8
-from shared_ops.sparse_mla.portable import Plan, Problem, portable_plan
+from shared_ops.sparse_mla.portable import Plan, Problem
 from shared_ops.sparse_mla.sharing import SharedGathers
 
 
@@ -20,7 +20,7 @@ def _plans(problem: Problem) -> tuple[Plan, SharedGathers | None]:
 
     gpu = gpu_of(problem.device)
     grouping = tuning.ampere_grouping(gpu, problem.heads)
-    usual = plan(tuning.ampere_tiling(problem.heads))
+    usual = plan(tuning.ampere_tiling(gpu, problem.heads, problem.two_caches))
     return usual, grouping and SharedGathers(grouping, plan)
 
 
@@ -36,12 +36,4 @@ def attention(call: AttentionCall) -> None:
         _fp8_plan(problem).run(call)
         return
     plan, shared = _plans(problem)
-    limit = tuning.ampere_token_limit(gpu_of(problem.device), problem.heads)
-    if limit is not None:
-        for_long = portable_plan(problem)
-        if call.batch_invariant:
-            plan = for_long
-        else:
-            plan, other = (for_long, plan) if len(call.q) > limit else (plan, for_long)
-            other.warm_up(call)
     plan.run(shared.run(call) if shared else call)

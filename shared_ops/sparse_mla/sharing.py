@@ -60,7 +60,7 @@ class SharedGathers:
             self._run_groups(call, 0)
         if not _suits(call):
             return call
-        groups = len(call.q) // self._grouping.tokens
+        groups = self._grouping.groups_of(len(call.q), gpu_of(call.q.device))
         self._run_groups(call, groups)
         return call.of_tokens(groups * self._grouping.tokens, len(call.q))
 

@@ -138,9 +138,14 @@ def hopper_resources(tiling: Tiling, scaled: bool, row_scales: bool) -> dict[str
     return {"BLOCK_H": tiling.heads, **resources}
 
 
-def ampere_tiling(heads: int) -> Tiling:
-    """At 16 heads, four stages took 30% longer than two."""
-    return Tiling(16 if heads <= 16 else 32, 32, 8, 2, 1)
+def ampere_tiling(gpu: Gpu, heads: int, two_caches: bool = False) -> Tiling:
+    """At 16 heads, blocks of 44 KiB hide each other's waits, and a third stage took 16% longer.
+
+    At 32, a third stage takes a fifth off, and needs 127 KiB. With two caches it spills on sm80.
+    """
+    if heads <= 16:
+        return Tiling(16, 16, 4, 2, min(gpu.shared_memory // 47_000, 3))  # registers allow three
+    return Tiling(32, 32, 8, 3 if gpu.shared_memory > 130_000 and not two_caches else 2, 1)
 
 
 def ampere_fp8_tiling(heads: int) -> Tiling:
@@ -149,14 +154,7 @@ def ampere_fp8_tiling(heads: int) -> Tiling:
     At 16 heads and batch 48 on an H200, two programs of four warps took 38 µs, and one of eight 50.
     With 32 heads, four warps would spill.
     """
-    return Tiling(16, 16, 4, 3, 2) if heads <= 16 else ampere_tiling(heads)._replace(stages=3)
-
-
-def ampere_token_limit(gpu: Gpu, heads: int) -> int | None:
-    """Past two waves, the portable kernel's blocks of 32 heads are 6 to 16% faster."""
-    if portable_tiling(gpu, heads, None).heads < 32:
-        return None
-    return 2 * gpu.multiprocessors // cdiv(heads, 32)
+    return Tiling(16, 16, 4, 3, 2) if heads <= 16 else Tiling(32, 32, 8, 3, 1)
 
 
 # Where neighbours share nothing, the launches that find so take about 20 µs.
@@ -181,6 +179,12 @@ class Grouping(NamedTuple):
         """With a margin: the tokens of a few longer ones would make a short wave of their own."""
         return int(columns * self.break_even * 1.1)
 
+    def groups_of(self, tokens: int, gpu: Gpu) -> int:
+        """The tokens of a last wave that would be mostly idle are faster alone."""
+        groups = tokens // self.tokens
+        waves, rest = divmod(groups, gpu.multiprocessors)
+        return groups - rest if waves and rest * self.break_even < gpu.multiprocessors else groups
+
     def least_overlap(self, groups: int, gpu: Gpu) -> float:
         """The share of rows that neighbours must have in common, if all their others differ."""
         busy = groups / round_up(max(groups, 1), gpu.multiprocessors)
@@ -188,13 +192,11 @@ class Grouping(NamedTuple):
 
 
 def ampere_grouping(gpu: Gpu, heads: int) -> Grouping | None:
-    """Pairs of tokens with 16 heads gained at most 4% at 80% overlap, with four warps or eight."""
-    if heads > 8:
-        return None
-    together = ampere_tiling(32)
-    if gpu.shared_memory > 166_048:  # four stages fit, and gain 5%
-        together = together._replace(stages=4)
-    return Grouping(4, together, ampere_tiling(heads), 2.4)
+    """With two stages, pairs of tokens with 16 heads gain nothing at 80% overlap."""
+    together, alone = ampere_tiling(gpu, 32), ampere_tiling(gpu, heads)
+    if heads <= 8:
+        return Grouping(4, together, alone, 2.4)
+    return Grouping(2, together, alone, 1.35) if heads <= 16 and together.stages > 2 else None
 
 
 def hopper_grouping(heads: int) -> Grouping | None:

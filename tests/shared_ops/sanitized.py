@@ -72,11 +72,13 @@ def sparse_mla(kv_format, backend):
 
 
 def sparse_mla_shared(backend):
-    call = neighbours(GPU, 17, 5, 150, invalid=0)
-    call["indices"][9, :2] = call["indices"][8, 0]  # which leaves that group without a union
-    with sharing_any_batch() as lengths:
-        check(call, backend, gap=0)
-    assert 0 < share_with_a_union(lengths) < 1
+    has_pairs = backend == "ampere" and tuning.ampere_grouping(gpu_of(GPU), 12)
+    for heads in (5, 12) if has_pairs else (5,):
+        call = neighbours(GPU, 17, heads, 150, invalid=0)
+        call["indices"][9, :2] = call["indices"][8, 0]  # which leaves that group without a union
+        with sharing_any_batch() as lengths:
+            check(call, backend, gap=0)
+        assert 0 < share_with_a_union(lengths) < 1
 
 
 def sparse_mla_two_caches(backend):

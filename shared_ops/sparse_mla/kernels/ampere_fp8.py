@@ -29,11 +29,14 @@ from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.ampere_tiles import (
     QUARTERS,
     across,
+    copy_ropes,
     count_steps,
     dims_of,
     heads_of,
     load_query_part,
     middle_axis,
+    new_ropes,
+    rope_operand,
     slots_of,
     softmax_layout,
     softmax_step,
@@ -82,7 +85,7 @@ _NATIVE_KEYS = gl.constexpr(
 class Buffers(NamedTuple):
     pairs: Any  # [stages] of [quarters, rows, 64]
     scales: Any  # [stages] of [quarters, rows, 1]
-    ropes: Any  # [stages] of [quarters, rows, 16]
+    ropes: Any  # [stages] of [rows, 64]
     slots: Any  # [stages] of [rows]
     refills: Any  # [stages] of [rows]: the slots that the stage takes next
     logits: Any  # [quarters, heads, rows]
@@ -101,11 +104,7 @@ def _new_buffers(BLOCK_H: gl.constexpr, STAGES: gl.constexpr):
         gl.allocate_shared_memory(
             gl.float32, [STAGES, QUARTERS, ROWS, 1], gl.SwizzledSharedLayout(1, 1, 1, [1, 0, 2])
         ),
-        gl.allocate_shared_memory(
-            gl.bfloat16,
-            [STAGES, QUARTERS, ROWS, ROPE // QUARTERS],
-            swizzled(gl.bfloat16, ROPE // QUARTERS, 3),
-        ),
+        new_ropes(gl.bfloat16, STAGES),
         gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], VECTOR_LAYOUT),
         gl.allocate_shared_memory(gl.int32, [STAGES, ROWS], VECTOR_LAYOUT),
         gl.allocate_shared_memory(
@@ -173,7 +172,7 @@ def _start_gathering(buffers, stage, cache, columns, step, slots, HAS_ROPE: gl.c
     _copy(buffers.pairs.index(stage), rows, 0, STEP.latent_copy)
     _copy(buffers.scales.index(stage), rows, _SCALES_OFFSET, STEP.scale_copy)
     if HAS_ROPE:
-        _copy(buffers.ropes.index(stage), rows, _ROPE_OFFSET, STEP.rope_copy)
+        copy_ropes(buffers.ropes.index(stage), rows.start + _ROPE_OFFSET, rows.valid)
     async_copy.commit_group()
 
 
@@ -207,8 +206,7 @@ def _partial_logits(q, cache, buffers, stage):
     logits = mma_v2(q[1], odd, mma_v2(q[0], even, logits))
     logits = logits * _scales(buffers, stage, STEP.product) * q[2]
     if len(q) > 3:
-        ropes = buffers.ropes.index(stage).permute((0, 2, 1)).load(STEP.right)
-        logits = mma_v2(q[3], ropes, logits)
+        logits = mma_v2(q[3], rope_operand(buffers.ropes.index(stage)), logits)
     return logits
 
 

@@ -10,7 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from shared_ops.formats.addressing import is_valid
-from shared_ops.sparse_mla.kernels.common import load_slots
+from shared_ops.runtime.gluon_compat import async_load
+from shared_ops.sparse_mla.kernels.common import ROPE, load_slots
 
 _SCAN = gl.constexpr(2048)
 QUARTERS = gl.constexpr(4)  # of a row: the first axis of most tiles
@@ -24,9 +25,9 @@ class StepShape:
     product: Any
     left: Any
     right: Any
-    # In these four, the same eight threads have a row to themselves.
+    whole_heads: Any  # for the queries and the output in global memory
+    # In these three, the same eight threads have a row to themselves.
     latent_copy: Any
-    rope_copy: Any
     scale_copy: Any
     slots: Any
 
@@ -36,9 +37,9 @@ def step_shape(warps):
     product = gl.NVMMADistributedLayout([2, 0], [4, 1, warps // 4], [1, 16, 8])
     left, right = (gl.DotOperandLayout(side, product, 2) for side in range(2))
     latent = gl.BlockedLayout([1, 1, 8], [1, 4, 8], [1, warps, 1], [2, 1, 0])
-    rope = gl.BlockedLayout([1, 1, 8], [4, 4, 2], [1, warps, 1], [2, 0, 1])
+    whole_heads = gl.BlockedLayout([1, 1, 8], [2, 1, 16], [1, warps, 1], [2, 0, 1])
     scale = gl.BlockedLayout([1, 1, 1], [4, 4, 2], [1, warps, 1], [2, 0, 1])
-    values = 4 * warps, product, left, right, latent, rope, scale, middle_axis(latent)
+    values = 4 * warps, product, left, right, whole_heads, latent, scale, middle_axis(latent)
     return StepShape(*map(gl.constexpr, values))
 
 
@@ -87,6 +88,29 @@ def load_query_part(queries, token, head, heads, FIRST: gl.constexpr, WIDTH: gl.
     rows = queries.q + token * queries.token_stride + head.to(gl.int64) * queries.head_stride
     layout: gl.constexpr = head.type.layout
     return gl.load(rows + FIRST + dims_of(WIDTH, layout), head < heads, 0.0)
+
+
+@gluon.jit
+def new_ropes(dtype: gl.constexpr, STAGES: gl.constexpr):
+    """Row by row: laid out in quarters, a row's copy would write to the same banks four times."""
+    ROWS: gl.constexpr = step_shape(gl.num_warps()).rows
+    return gl.allocate_shared_memory(dtype, [STAGES, ROWS, ROPE], swizzled(dtype, ROPE, 2))
+
+
+@gluon.jit
+def copy_ropes(ropes, starts, valid):
+    layout: gl.constexpr = gl.SliceLayout(0, step_shape(gl.num_warps()).latent_copy)
+    per_row: gl.constexpr = gl.SliceLayout(1, layout)
+    starts = gl.convert_layout(starts, per_row).to(gl.pointer_type(ropes.dtype))
+    sources = starts[:, None] + gl.arange(0, ROPE, gl.SliceLayout(0, layout))[None, :]
+    async_load(ropes, sources, gl.convert_layout(valid, per_row)[:, None], cache_modifier=".cg")
+
+
+@gluon.jit
+def rope_operand(ropes):
+    """[quarters, 16, rows]"""
+    quartered = ropes.reshape([ropes.shape[0], QUARTERS, ROPE // QUARTERS])
+    return quartered.permute((1, 2, 0)).load(step_shape(gl.num_warps()).right)
 
 
 @gluon.jit

@@ -73,9 +73,9 @@ def launch_every_ampere_tiling():
         launch_two_caches(kv_format, 16, "ampere")
 
 
-def launch_sharing(backend, token_counts):
+def launch_sharing(backend, heads, token_counts):
     for tokens in token_counts:
-        q, kv = torch.empty(tokens, 8, 576).bfloat16(), torch.empty(1, 64, 576).bfloat16()
+        q, kv = torch.empty(tokens, heads, 576).bfloat16(), torch.empty(1, 64, 576).bfloat16()
         indices = torch.empty(tokens, 2048, dtype=torch.int32)
         sparse_mla_attention(q, kv, indices, 1.0, backend=backend)
 
@@ -120,13 +120,13 @@ def test_ampere_kernels_fit(arch, release):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("backend", "arch", "release"),
-    [("ampere", 80, "3.6"), ("ampere", 121, "3.9"), ("hopper", 90, "3.9")],
+    ("backend", "heads", "arch", "release"),
+    [("ampere", 16, 80, "3.6"), ("ampere", 8, 121, "3.9"), ("hopper", 8, 90, "3.9")],
 )
-def test_shared_gathers_fit_and_compile_at_the_first_call(backend, arch, release):
+def test_shared_gathers_fit_and_compile_at_the_first_call(backend, heads, arch, release):
     batches = [2, 4096, 20_001, 5]
     launches = compile_launches(
-        launch_sharing, arch, backend, batches, triton_path=path_of_triton(release)
+        launch_sharing, arch, backend, heads, batches, triton_path=path_of_triton(release)
     )
     assert_fit(launches, arch)
     unions = [i for i, launch in enumerate(launches) if launch.kernel == "sparse_mla_union"]
