@@ -74,7 +74,6 @@ def engine_options(setting: Setting) -> dict[str, Any]:
         },
         "kernel_config": {"enable_jit_warmup": False, "linear_backend": setting.linear_backend},
         "setup": partial(layer_models.set_up_engine, setting.release),
-        "env": {"VLLM_DEEP_GEMM_WARMUP": "skip"},
     }
     if setting.drafts:
         drafting = {"method": "mtp", "num_speculative_tokens": setting.drafts}

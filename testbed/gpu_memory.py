@@ -25,6 +25,7 @@ WHOLE_GPU = math.inf
 # Locked exclusively for the whole GPU. Other claims share it, as do the suites in the Makefile.
 _GPU_LOCK = __file__
 _MOST_QUERIES = 40
+_QUEUED_GIB = 5  # an engine at a released model's widths
 
 
 def is_shared():
@@ -61,11 +62,15 @@ def _claim(gib):
     if not is_shared():
         return ExitStack()
     pool = int(os.environ[POOL_VARIABLE])
-    claim = _locked(_GPU_LOCK, fcntl.LOCK_EX) if gib == WHOLE_GPU else None
-    gib = int(min(gib, pool))
-    while not (claim := claim or _try_to_claim(gib, pool)):
-        time.sleep(0.2)
-    _wait_until_free(gib)
+    slots = int(min(gib, pool))
+    if gib == WHOLE_GPU:
+        claim = _locked(_GPU_LOCK, fcntl.LOCK_EX)
+    elif gib >= _QUEUED_GIB:
+        claim = _claim_in_turn(slots, pool)
+    else:
+        while not (claim := _try_to_claim(slots, pool)):
+            time.sleep(0.2)
+    _wait_until_free(slots)
     return claim
 
 
@@ -82,19 +87,34 @@ def _wait_until_free(gib):
 
 def _try_to_claim(gib, pool):
     """All or nothing, so that no two wait for each other's part."""
-    folder = kept_folder("gpu-memory")
-    with _locked(folder / "turn", fcntl.LOCK_EX), ExitStack() as held:
+    with ExitStack() as held:
         try:
             held.enter_context(_locked(_GPU_LOCK, fcntl.LOCK_SH | fcntl.LOCK_NB))
         except BlockingIOError:
             return None
+        return held.pop_all() if _take_free(held, gib, pool) == gib else None
+
+
+def _claim_in_turn(gib, pool):
+    """One at a time keeps what comes free. Smaller claims would otherwise pass it to the end."""
+    with _locked(kept_folder("gpu-memory") / "queue", fcntl.LOCK_EX), ExitStack() as held:
+        held.enter_context(_locked(_GPU_LOCK, fcntl.LOCK_SH))
+        while gib := gib - _take_free(held, gib, pool):
+            time.sleep(0.2)
+        return held.pop_all()
+
+
+def _take_free(held, most, pool):
+    """Adds free GiB to `held`, and returns how many."""
+    folder, taken = kept_folder("gpu-memory"), 0
+    with _locked(folder / "turn", fcntl.LOCK_EX):
         for slot in range(pool):
             with suppress(BlockingIOError):
                 held.enter_context(_locked(folder / str(slot), fcntl.LOCK_EX | fcntl.LOCK_NB))
-                gib -= 1
-            if not gib:
-                return held.pop_all()
-    return None
+                taken += 1
+            if taken == most:
+                break
+    return taken
 
 
 def _locked(path, how):

@@ -33,13 +33,16 @@ STOP_SECONDS = 60
 _PORTS = range(12_000, 20_000, 32)
 
 
-def private_folders(folder):
-    """Variables that keep one engine's usage files, and its compiled graphs, apart from others'."""
+def engine_variables(folder):
+    """They keep one engine's usage files and compiled graphs apart, and share its other caches."""
     variables = {USAGE_DIR_VARIABLE: str(folder)}
     if torch.cuda.is_available():
         # What vLLM has learnt of each architecture saves it a second interpreter.
         (folder / "modelinfos").symlink_to(kept_folder("modelinfos"))
         variables["VLLM_CACHE_ROOT"] = str(folder)
+        # DeepGEMM's kernels take nvcc 4 s each, and the engines would compile over a hundred.
+        variables["DG_JIT_CACHE_DIR"] = str(kept_folder("deep-gemm"))
+        variables |= {"VLLM_DEEP_GEMM_WARMUP": "skip", "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
     return variables
 
 
@@ -66,7 +69,7 @@ class Server:
         address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", MODEL_NAME]
         address += [word for flag in self.SECOND_PORT_FLAGS for word in (flag, port + 1)]
         command = [str(word) for word in (*command, *address)]
-        env = child_environment(**private_folders(self._folder) | (env or {}))
+        env = child_environment(**engine_variables(self._folder) | (env or {}))
         if gpu_gib and gpu_memory.is_shared():
             command.insert(2, "testbed.shared_gpu")
             env |= gpu_memory.claim_variables(gpu_gib) | {"OMP_NUM_THREADS": "1"}

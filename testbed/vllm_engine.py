@@ -19,7 +19,7 @@ from testbed import forks
 from testbed.gpu_memory import SMALL_ENGINE_GIB, claim_until_exit, claim_variables
 from testbed.logprobs import Answer
 from testbed.loopback import child_environment
-from testbed.server import STOP_SECONDS, Server, private_folders, vllm_command
+from testbed.server import STOP_SECONDS, Server, engine_variables, vllm_command
 
 ON_GPU = torch.cuda.is_available()
 
@@ -108,7 +108,7 @@ class Engine:
         context = multiprocessing.get_context("spawn" if fresh or ON_GPU else "forkserver")
         environment = child_environment(
             **ENVIRONMENT
-            | private_folders(self._folder)
+            | engine_variables(self._folder)
             | claim_variables(gpu_gib)
             | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             | ({} if ON_GPU else FORK)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
 from unittest.mock import Mock
 
 import pytest
@@ -42,6 +43,22 @@ def test_a_claim_waits_until_it_fits(pool_of_8):
         assert [fits(4), fits(3), fits(3)] == [False, True, True]
     assert fits(8)
     assert fits(100), "a claim beyond the pool takes all of it"
+
+
+def test_small_claims_cannot_pass_a_large_one(pool_of_8):
+    small_ones_fit = []
+
+    def while_it_waits(seconds):
+        gpu_memory.time.sleep.side_effect = WaitedError
+        small_ones_fit.append(fits(1))
+        running.close()
+
+    gpu_memory.time.sleep.side_effect = while_it_waits
+    with ExitStack() as running:
+        running.enter_context(claimed(4))
+        with claimed(6):
+            assert [fits(3), fits(2)] == [False, True]
+    assert small_ones_fit == [False]
 
 
 def test_nothing_fits_beside_the_whole_gpu(pool_of_8):
