@@ -4,8 +4,9 @@ The portable kernel is bound by shared memory, from which every warp reads all t
 step. Here they stay in registers: a warp takes the same quarter of each row in both products, and
 the quarters' logits are summed through shared memory.
 
-A step's rows are gathered with cp.async as one commit group, into the stage that the step before
-has spent. Past the last column they are zeros, so that every wait counts as many groups.
+A step takes 16 or 32 rows through those products and the online softmax between them, and starts
+gathering a later step's rows with cp.async, as one commit group. Past the last column they are
+zeros, so that every wait counts as many groups. There is a loop for two stages and one for three.
 """
 
 from triton.experimental import gluon
