@@ -81,6 +81,7 @@ def topk_shapes(gpu: Gpu, tile: int) -> dict[str, int]:
     warps = min(32, tile // 512)
     return {
         "TILE": tile,
+        "MOST_HELD": _most_held(tile),
         "BITS": 9 if _histograms_are_atomic() else 5,
         "THREADS": 32 * warps,
         "STEP": _TOPK_STEP,
@@ -96,13 +97,18 @@ def _histograms_are_atomic() -> bool:
     return (triton_version() or (0, 0)) >= (3, 8)
 
 
+def _most_held(tile: int) -> int:
+    """Two tiles, as far as 1024 threads hold them at 32 scores each."""
+    return min(2 * tile, 32 * 1024)
+
+
 def longest_held_row(gpu: Gpu, tokens: int, tile: int) -> int:
-    """Two tiles, where few programs could share a row, and if 1024 threads hold 32 scores each.
+    """More than a tile, where few programs could share a row.
 
     On an H200, that takes 7% off a decode of 48 requests with 12,800 keys.
     """
     few_parts = gpu.multiprocessors // tokens <= 2
-    return min(2 * tile, 32 * 1024) if few_parts and _histograms_are_atomic() else tile
+    return _most_held(tile) if few_parts and _histograms_are_atomic() else tile
 
 
 def topk_parts(gpu: Gpu, tokens: int, capacity: int) -> int:

@@ -78,13 +78,13 @@ def topk_kernel(
     scratch, arrivals, out, keys, as_slots, topk, longest_held,
     out_stride, scratch_stride, lists_offset, lists_size,
     PAGE: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, THREADS: tl.constexpr,
-    STEP: tl.constexpr, PARTS: tl.constexpr,
+    STEP: tl.constexpr, PARTS: tl.constexpr, MOST_HELD: tl.constexpr,
 ):  # fmt: skip
     """Grid (tokens, up to PARTS programs that list a row's candidates). The last to finish picks.
 
     A row of `scratch` holds the scores, then from `lists_offset` the candidates' scores, their
     positions, and each list's size. `arrivals` has a zero for each token. A row of up to
-    `longest_held` scores, which is one tile or two, needs no candidates.
+    `longest_held` scores, which is TILE or MOST_HELD, needs no candidates.
     """
     token, part = tl.program_id(0), tl.program_id(1)
     if keys.table is None:
@@ -121,7 +121,7 @@ def topk_kernel(
                 tl.debug_barrier()  # other threads read the list
 
     if picks:
-        if RUN < 32 and columns > TILE:
+        if MOST_HELD > TILE and columns > TILE:
             _write_best(row, sizes, list_stride, topk, out, TILE, BITS, THREADS, RUN * 2)
         elif columns > TILE // 2:
             _write_best(row, sizes, list_stride, topk, out, TILE, BITS, THREADS, RUN)

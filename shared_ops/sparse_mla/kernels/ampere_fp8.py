@@ -227,7 +227,7 @@ def _attend(cache, columns, q, buffers, scale, sums, top, totals):
     per_row: gl.constexpr = gl.SliceLayout(0, totals.type.layout)
     first_slots = ()
     for early in gl.static_range(STAGES):
-        first_slots += (slots_of(columns, early, STEP.slots),)
+        first_slots += (slots_of(columns, early),)
     for early in gl.static_range(STAGES):
         _start_gathering(buffers, early, cache, columns, early, first_slots[early], HAS_ROPE)
     steps, stage = count_steps(cache, columns), 0

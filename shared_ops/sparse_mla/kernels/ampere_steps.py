@@ -24,7 +24,7 @@ from shared_ops.sparse_mla.kernels.ampere_tiles import (
     swizzled,
 )
 from shared_ops.sparse_mla.kernels.common import LATENT, Columns
-from shared_ops.sparse_mla.kernels.groups import keep_chosen
+from shared_ops.sparse_mla.kernels.groups import choosers_of, keep_chosen
 
 
 class Stage(NamedTuple):
@@ -77,12 +77,11 @@ def new_exchange(dtype: gl.constexpr, BLOCK_H: gl.constexpr):
 
 @gluon.jit
 def load_picks(cache, columns, step, GROUP: gl.constexpr):
-    """A step's slots and, for a union, their choosers, which lie before them."""
-    STEP: gl.constexpr = step_shape(gl.num_warps())
-    picks = (slots_of(columns, step, STEP.slots),)
+    """A step's slots and, for a union, their choosers."""
+    picks = (slots_of(columns, step),)
     if GROUP > 1:
-        choosers = Columns(columns.indices - cache.topk, columns.start, columns.end)
-        picks += (slots_of(choosers, step, STEP.slots),)
+        choosers = Columns(choosers_of(cache, columns), columns.start, columns.end)
+        picks += (slots_of(choosers, step),)
     return picks
 
 

@@ -114,9 +114,10 @@ def rope_operand(ropes):
 
 
 @gluon.jit
-def slots_of(columns, step, layout: gl.constexpr):
-    ROWS: gl.constexpr = step_shape(gl.num_warps()).rows
-    return load_slots(columns, columns.start + step * ROWS + gl.arange(0, ROWS, layout))
+def slots_of(columns, step):
+    STEP: gl.constexpr = step_shape(gl.num_warps())
+    first = columns.start + step * STEP.rows
+    return load_slots(columns, first + gl.arange(0, STEP.rows, STEP.slots))
 
 
 @gluon.jit

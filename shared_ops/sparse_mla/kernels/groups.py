@@ -24,12 +24,15 @@ def is_finished(cache, results, token, BLOCK_H: tl.constexpr):
 
 
 @triton.jit
-def load_choosers(cache, columns, first, offsets):
-    """For each of these columns of a union, a bit of every token that chose it.
+def choosers_of(cache, columns):
+    """They lie before a union's slots, so that a kernel may load one step too many."""
+    return columns.indices - cache.topk
 
-    They lie before its slots, so that a kernel may load one step too many.
-    """
-    return tl.load(tl.multiple_of(columns.indices - cache.topk + first, 16) + offsets)
+
+@triton.jit
+def load_choosers(cache, columns, first, offsets):
+    """For each of these columns of a union, a bit of every token that chose it."""
+    return tl.load(tl.multiple_of(choosers_of(cache, columns) + first, 16) + offsets)
 
 
 @triton.jit
