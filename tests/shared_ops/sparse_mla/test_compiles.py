@@ -121,7 +121,12 @@ def test_ampere_kernels_fit(arch, release):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("backend", "heads", "arch", "release"),
-    [("ampere", 16, 80, "3.6"), ("ampere", 8, 121, "3.9"), ("hopper", 8, 90, "3.9")],
+    [
+        ("ampere", 8, 80, "3.6"),
+        ("ampere", 16, 80, "3.6"),
+        ("ampere", 8, 121, "3.9"),
+        ("hopper", 8, 90, "3.9"),
+    ],
 )
 def test_shared_gathers_fit_and_compile_at_the_first_call(backend, heads, arch, release):
     batches = [2, 4096, 20_001, 5]

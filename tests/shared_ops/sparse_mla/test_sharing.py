@@ -52,7 +52,8 @@ def unions():
 @pytest.mark.parametrize("options", [{}, {"width": 512, "dtype": FP16, "gap": 16}])
 def test_ragged_groups_with_sinks(device, backend, unions, monkeypatch, heads, options):
     monkeypatch.setattr(sharing, "MOST_UNION_BYTES", 100_000)
-    heads -= 3 * bool(options)
+    if options:  # not a power of two, and on Hopper a group of eight
+        heads = 5 if backend == "hopper" else heads - 3
     call = neighbours(device, 203, heads, 333, invalid=0.03, **options)
     lengths = 401 - 2 * torch.arange(203, dtype=torch.int32, device=device)
     call |= {"topk_length": lengths, "attn_sink": 3 * torch.randn(heads, device=device)}
