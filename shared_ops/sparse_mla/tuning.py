@@ -42,8 +42,8 @@ def _scaled_tiling(gpu: Gpu, heads: int, scale_group: int) -> Tiling:
     The times are for fp8_ds_mla at batch 120, with the H100 held to the older GPU's blocks.
     """
     roomy, wide_tiles = gpu.shared_memory > 160_000, portable_tile_width(scale_group) == 128
-    if heads > 16 and roomy:
-        return Tiling(32, 64, 4, 2, 2)
+    if heads > 16 and roomy:  # fp8_dsv4 at batch 1 / 128: 22 / 100 µs, and 39 / 116 with 64 rows
+        return Tiling(32, 64 if wide_tiles else 32, 4, 2, 2)
     # Eight warps need wide tiles. 64 heads: 309 µs, against 358 with four, and 371 at 16 × 32.
     if heads > 16 and wide_tiles:
         return Tiling(32, 64, 8, 2, 1)

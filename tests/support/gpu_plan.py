@@ -7,7 +7,8 @@ Nearly all of an operator test's time on a GPU goes to compiling its kernels' va
 AS_AN_A100 = (
     r"test_serving_sizes_are_right_and_repeatable\[plain-(17|300)-(16|64)-ampere",
     r"test_serving_sizes_are_right_and_repeatable\[fp8_ds_mla-(17|300)-(16|64)-(triton|ampere)",
-    r"test_two_caches_of_every_length\[(fp8_dsv4-8-triton|plain-(8|70)-ampere)",
+    r"test_two_caches_of_every_length\[(fp8_dsv4-(8|70)-triton|plain-(8|70)-ampere)",
+    r"test_fp8_logits_that_rise_in_one_head_alone\[ampere",
     r"test_a_token_without_slots_gives_zeros\[triton",
     r"test_every_(v4|finite_e4m3)_byte_decodes_exactly.*\[triton",
     r"test_a_value_that_is_not_finite_shows_as_nan\[.*(mla|dsv4|nope)-triton",

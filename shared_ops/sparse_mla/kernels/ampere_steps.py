@@ -19,7 +19,6 @@ from shared_ops.sparse_mla.kernels.ampere_tiles import (
     rope_operand,
     slots_of,
     softmax_layout,
-    softmax_step,
     step_shape,
     swizzled,
 )
@@ -122,7 +121,9 @@ def load_logits(exchange, stage, scale, bits, GROUP: gl.constexpr):
 
 @gluon.jit
 def weigh(softmax, logits, exchange):
-    top, totals, decay, weights = softmax_step(logits, softmax.top, softmax.totals)
+    top = gl.maximum(softmax.top, gl.max(logits, 1))
+    decay, weights = gl.exp2(softmax.top - top), gl.exp2(logits - top[:, None])
+    totals = softmax.totals * decay[:, None] + weights
     exchange.weights.store(weights.to(exchange.weights.dtype))
     exchange.factors.store(decay)
     return Softmax(softmax.sums, top, totals)

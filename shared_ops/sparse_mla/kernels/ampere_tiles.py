@@ -1,4 +1,4 @@
-"""What the `ampere` kernels share: how a step's rows lie over the warps, and its softmax.
+"""What the `ampere` kernels share: how a step's rows lie over the warps, and their common loads.
 
 A program has four or eight warps, so that one or two take each quarter of a row.
 """
@@ -129,11 +129,3 @@ def count_steps(cache, columns):
         scanned = first + gl.arange(0, _SCAN, flat)
         last = gl.where(is_valid(cache, load_slots(columns, scanned)), scanned + 1, last)
     return gl.cdiv(gl.maximum(gl.max(last, 0) - columns.start, 0), step_shape(gl.num_warps()).rows)
-
-
-@gluon.jit
-def softmax_step(logits, top, totals):
-    """The new `top` and `totals`, the decay of the sums so far, and the step's weights."""
-    new_top = gl.maximum(top, gl.max(logits, 1))
-    decay, weights = gl.exp2(top - new_top), gl.exp2(logits - new_top[:, None])
-    return new_top, totals * decay[:, None] + weights, decay, weights

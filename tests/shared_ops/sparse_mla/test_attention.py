@@ -17,6 +17,7 @@ from tests.shared_ops.sparse_mla.problems import (
     exact,
     pack_fp8,
     problem,
+    random_rows,
 )
 
 # One for each kernel and tiling that a head count can select.
@@ -42,6 +43,21 @@ def test_split_fp8_values_may_be_far_outside_float16(device, backend, heads, pow
     call["q"][..., :512] *= 2.0**-power
     out, _, _ = sparse_mla_attention(**call, backend=backend)
     torch.testing.assert_close(out * 2.0**-power, usual)
+
+
+@pytest.mark.parametrize("heads", [3, 40])
+def test_fp8_logits_that_rise_in_one_head_alone(device, backend, heads):
+    """A kernel may rescale its sums only in the steps where some head's logits have risen far."""
+    slopes = torch.tensor([-0.25, 0.004, 0.03, 0.25], device=device)  # of the logits, by the row
+    call = problem(device, len(slopes), heads, 256, kv_format="fp8_ds_mla", pages=16, invalid=0)
+    rows = random_rows(256, 576, BF16, "fp8_ds_mla", device)
+    rows[:, 528:].view(BF16)[:, 0] = torch.arange(256, device=device)
+    call["kv"] = rows.view(16, 16, -1)
+    call["indices"][:] = torch.arange(256, device=device)
+    call["q"][..., 512] = 0
+    for token, head in enumerate((0, 1, heads // 2, heads - 1)):
+        call["q"][token, head, 512] = slopes[token] / call["sm_scale"]
+    check(call, backend, batch_invariant=True)
 
 
 @pytest.mark.parametrize("heads", [3, 40])
