@@ -7,8 +7,8 @@ values, and float32 scales on the logits and the weights. From sm89 on, the GPU 
 
 A step has two halves, with a barrier before each. The first takes this step's softmax beside the
 next step's logits, and reads the last of its stage. The second refills that stage beside the
-weighted sum. The softmax subtracts a ceiling some way above the greatest logit so far, so that few
-steps have to rescale the sums.
+weighted sum. With LAZY, the softmax subtracts a ceiling some way above the greatest logit so far,
+so that few steps have to rescale the sums.
 
 The slots come through the stages too. A plain load would queue behind the gathers before it, and
 every step would wait for it, however many stages were in flight.
@@ -28,6 +28,8 @@ from shared_ops.sparse_mla.kernels.ampere_fp8_steps import (
     decayed,
     first_half,
     has_decay,
+    load_decays,
+    load_weights,
     new_buffers,
     partial_logits,
     start_gathering,
@@ -76,39 +78,65 @@ def _load_queries(
 
 
 @gluon.jit
-def _attend(cache, columns, q, buffers, scale, sums, softmax):
-    """Adds a range of one cache's columns to the softmax. Also returns whether any was valid.
+def _rescale_every_step(cache, columns, steps, q, buffers, scale, sums, softmax):
+    STAGES: gl.constexpr = buffers.pairs.shape[0]
+    stage = 0
+    for step in range(steps):
+        following = gl.where(stage == STAGES - 1, 0, stage + 1)
+        softmax, next_logits, pairs, refill = first_half(
+            cache, columns, step, q, buffers, stage, following, scale, softmax, LAZY=False
+        )
+        barrier()
+        # Shared memory comes first, or the weighted sum would wait behind the copies.
+        weights, decays = load_weights(buffers), load_decays(buffers)
+        buffers.logits.store(next_logits)
+        start_gathering(buffers, stage, cache, columns, step + STAGES, refill, len(q) > 3)
+        sums = accumulate(sums, weights, pairs, decays)
+        stage = following
+    return sums, softmax
 
-    The loop turns between a step's halves, as in `ampere.py`. Time any reordering of the second:
-    those tried took 2% to 7% longer.
+
+@gluon.jit
+def _rescale_lazily(cache, columns, steps, q, buffers, scale, sums, softmax):
+    """The loop turns between a step's halves, as in `ampere.py`.
+
+    Time any reordering of the second half: those tried took 2% to 7% longer.
     """
     STAGES: gl.constexpr = buffers.pairs.shape[0]
-    HAS_ROPE: gl.constexpr = len(q) > 3
-    first_slots = ()
-    for early in gl.static_range(STAGES):
-        first_slots += (slots_of(columns, early),)
-    for early in gl.static_range(STAGES):
-        start_gathering(buffers, early, cache, columns, early, first_slots[early], HAS_ROPE)
-    steps, stage, following = count_steps(cache, columns), 0, 1
-    async_copy.wait_group(STAGES - 1)
-    barrier()
-    buffers.logits.store(partial_logits(q, cache, buffers, 0))
+    stage, following = 0, 1
     softmax, next_logits, pairs, refill = first_half(
-        cache, columns, 0, q, buffers, stage, following, scale, softmax
+        cache, columns, 0, q, buffers, stage, following, scale, softmax, LAZY=True
     )
     for step in range(steps - 1):
         barrier()
         if has_decay(buffers):
-            sums = decayed(sums, buffers)
-        sums = accumulate(sums, buffers, pairs)
+            sums = decayed(sums, load_decays(buffers))
+        sums = accumulate(sums, load_weights(buffers), pairs)
         buffers.logits.store(next_logits)
-        start_gathering(buffers, stage, cache, columns, step + STAGES, refill, HAS_ROPE)
+        start_gathering(buffers, stage, cache, columns, step + STAGES, refill, len(q) > 3)
         stage, following = following, gl.where(following == STAGES - 1, 0, following + 1)
         softmax, next_logits, pairs, refill = first_half(
-            cache, columns, step + 1, q, buffers, stage, following, scale, softmax
+            cache, columns, step + 1, q, buffers, stage, following, scale, softmax, LAZY=True
         )
     barrier()
-    sums = accumulate(decayed(sums, buffers), buffers, pairs)
+    return accumulate(decayed(sums, load_decays(buffers)), load_weights(buffers), pairs), softmax
+
+
+@gluon.jit
+def _attend(cache, columns, q, buffers, scale, sums, softmax, LAZY: gl.constexpr):
+    """Adds a range of one cache's columns to the softmax. Also returns whether any was valid."""
+    STAGES: gl.constexpr = buffers.pairs.shape[0]
+    loop: gl.constexpr = _rescale_lazily if LAZY else _rescale_every_step
+    first_slots = ()
+    for early in gl.static_range(STAGES):
+        first_slots += (slots_of(columns, early),)
+    for early in gl.static_range(STAGES):
+        start_gathering(buffers, early, cache, columns, early, first_slots[early], len(q) > 3)
+    steps = count_steps(cache, columns)
+    async_copy.wait_group(STAGES - 1)
+    barrier()
+    buffers.logits.store(partial_logits(q, cache, buffers, 0))
+    sums, softmax = loop(cache, columns, steps, q, buffers, scale, sums, softmax)
     async_copy.wait_group(0)  # a second cache, or the output, reuses the stages
     barrier()
     return sums, softmax, steps > 0
@@ -155,6 +183,8 @@ def sparse_mla_ampere_fp8(
     BLOCK_H: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     STEP: gl.constexpr = step_shape(gl.num_warps())
+    # At 32 heads it saves 3% to 7%. At 16, decode took 3% longer and prefill up to 14%.
+    LAZY: gl.constexpr = BLOCK_H > 16
     token, first_head, columns = program_place(cache, results.heads, split_size, BLOCK_H)
     q = _load_queries(queries, cache, token, first_head, results.heads, BLOCK_H, HAS_ROPE)
     buffers, scale = new_buffers(BLOCK_H, STAGES), sm_scale * LOG2_E
@@ -165,13 +195,13 @@ def sparse_mla_ampere_fp8(
     zeros = gl.zeros([QUARTERS, BLOCK_H, PAIRS], gl.float32, STEP.product)
     sums, softmax = (zeros, zeros), Softmax(top, top, totals)
 
-    sums, softmax, has_rows = _attend(cache, columns, q, buffers, scale, sums, softmax)
+    sums, softmax, has_rows = _attend(cache, columns, q, buffers, scale, sums, softmax, LAZY)
     if HAS_EXTRA:
         more = extra_columns(cache, extra, token, split_size)
-        sums, softmax, has_more = _attend(extra, more, q, buffers, scale, sums, softmax)
+        sums, softmax, has_more = _attend(extra, more, q, buffers, scale, sums, softmax, LAZY)
         has_rows |= has_more
 
-    to_top = gl.exp2(softmax.ceiling - softmax.top)
+    to_top = gl.exp2(softmax.ceiling - softmax.top) if LAZY else 1.0
     total = gl.sum(softmax.totals, 1) * to_top
     factor = finish_softmax(results, token, head, softmax.top, total, has_rows) * to_top
     _store_outputs(results, token, first_head, sums, factor, D_V)

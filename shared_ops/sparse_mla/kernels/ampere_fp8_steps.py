@@ -70,7 +70,7 @@ class Buffers(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """The weights are relative to `ceiling`, which moves only when `top` passes it."""
+    """The weights are relative to `ceiling`: `top` itself or, if LAZY, a little more."""
 
     top: Any  # [heads]
     ceiling: Any  # [heads]
@@ -174,7 +174,9 @@ def partial_logits(q, cache, buffers, stage):
 
 
 @gluon.jit
-def first_half(cache, columns, step, q, buffers, stage, following, scale, softmax):
+def first_half(
+    cache, columns, step, q, buffers, stage, following, scale, softmax, LAZY: gl.constexpr
+):
     """Also returns the next step's logits, this one's values, and the slots for its stage."""
     STEP: gl.constexpr = step_shape(gl.num_warps())
     top, ceiling, totals = softmax
@@ -189,7 +191,7 @@ def first_half(cache, columns, step, q, buffers, stage, following, scale, softma
     logits = (logits * 0.0 + logits) * scale
     logits = gl.where(valid[None, :], logits, -float("inf"))
     top = gl.maximum(top, gl.max(logits, 1))
-    raised = gl.where(top > ceiling, top + _HEADROOM, ceiling)
+    raised = gl.where(top > ceiling, top + _HEADROOM, ceiling) if LAZY else top
     decay, weights = gl.exp2(ceiling - raised), gl.exp2(logits - raised[:, None])
     totals = totals * decay[:, None] + weights
     scaled = weights[None, :, :] * _scales(buffers, stage, all_quarters)
@@ -208,14 +210,22 @@ def has_decay(buffers):
 
 
 @gluon.jit
-def decayed(sums, buffers):
-    STEP: gl.constexpr = step_shape(gl.num_warps())
-    decay = across(buffers.decays.load(middle_axis(STEP.product)), STEP.product)
-    return sums[0] * decay, sums[1] * decay
+def load_weights(buffers):
+    return buffers.weights.load(step_shape(gl.num_warps()).left)
 
 
 @gluon.jit
-def accumulate(sums, buffers, pairs):
-    weights = buffers.weights.load(step_shape(gl.num_warps()).left)
+def load_decays(buffers):
+    product: gl.constexpr = step_shape(gl.num_warps()).product
+    return across(buffers.decays.load(middle_axis(product)), product)
+
+
+@gluon.jit
+def decayed(sums, decays):
+    return sums[0] * decays, sums[1] * decays
+
+
+@gluon.jit
+def accumulate(sums, weights, pairs, decays=1.0):
     even, odd = _decode_values(pairs)
-    return mma_v2(weights, even, sums[0]), mma_v2(weights, odd, sums[1])
+    return mma_v2(weights, even, sums[0] * decays), mma_v2(weights, odd, sums[1] * decays)
