@@ -140,7 +140,7 @@ def _kind(call: AttentionCall) -> tuple[Any, ...]:
 
 
 @cache
-def portable_plan(problem: Problem) -> Plan:
+def _portable_plan(problem: Problem) -> Plan:
     scale_group = problem.kv_format.scale_group
     tiling = tuning.portable_tiling(gpu_of(problem.device), problem.heads, scale_group)
     return Plan(
@@ -155,7 +155,7 @@ def portable_plan(problem: Problem) -> Plan:
 
 
 def attention(call: AttentionCall) -> None:
-    portable_plan(Problem.of(call)).run(call)
+    _portable_plan(Problem.of(call)).run(call)
 
 
 @cache

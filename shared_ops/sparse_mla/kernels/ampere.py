@@ -18,7 +18,6 @@ from shared_ops.runtime.triton_helpers import LOG2_E
 from shared_ops.sparse_mla.kernels.ampere_steps import (
     Softmax,
     accumulate,
-    load_factors,
     load_logits,
     load_picks,
     load_values,
@@ -34,6 +33,7 @@ from shared_ops.sparse_mla.kernels.ampere_tiles import (
     count_steps,
     dims_of,
     heads_of,
+    load_factors,
     load_query_part,
     softmax_layout,
     step_shape,
@@ -190,6 +190,7 @@ def sparse_mla_ampere(
     total = gl.sum(softmax.totals, 1)
     exchange.factors.store(finish_softmax(results, token, head, softmax.top, total, has_rows))
     barrier()
-    out = gl.convert_layout((softmax.sums * load_factors(exchange)).to(dtype), STEP.whole_heads)
+    out = (softmax.sums * load_factors(exchange.factors)).to(dtype)
+    out = gl.convert_layout(out, STEP.whole_heads)
     own, dims = heads_of(first_head, BLOCK_H, STEP.whole_heads), dims_of(LATENT, STEP.whole_heads)
     gl.store(output_rows(results, token, own) + dims, out, (own < results.heads) & (dims < D_V))

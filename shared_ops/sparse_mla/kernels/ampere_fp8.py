@@ -28,7 +28,6 @@ from shared_ops.sparse_mla.kernels.ampere_fp8_steps import (
     decayed,
     first_half,
     has_decay,
-    load_decays,
     load_weights,
     new_buffers,
     partial_logits,
@@ -40,6 +39,7 @@ from shared_ops.sparse_mla.kernels.ampere_tiles import (
     count_steps,
     dims_of,
     heads_of,
+    load_factors,
     load_query_part,
     middle_axis,
     slots_of,
@@ -88,7 +88,7 @@ def _rescale_every_step(cache, columns, steps, q, buffers, scale, sums, softmax)
         )
         barrier()
         # Shared memory comes first, or the weighted sum would wait behind the copies.
-        weights, decays = load_weights(buffers), load_decays(buffers)
+        weights, decays = load_weights(buffers), load_factors(buffers.decays)
         buffers.logits.store(next_logits)
         start_gathering(buffers, stage, cache, columns, step + STAGES, refill, len(q) > 3)
         sums = accumulate(sums, weights, pairs, decays)
@@ -110,7 +110,7 @@ def _rescale_lazily(cache, columns, steps, q, buffers, scale, sums, softmax):
     for step in range(steps - 1):
         barrier()
         if has_decay(buffers):
-            sums = decayed(sums, load_decays(buffers))
+            sums = decayed(sums, load_factors(buffers.decays))
         sums = accumulate(sums, load_weights(buffers), pairs)
         buffers.logits.store(next_logits)
         start_gathering(buffers, stage, cache, columns, step + STAGES, refill, len(q) > 3)
@@ -119,7 +119,8 @@ def _rescale_lazily(cache, columns, steps, q, buffers, scale, sums, softmax):
             cache, columns, step + 1, q, buffers, stage, following, scale, softmax, LAZY=True
         )
     barrier()
-    return accumulate(decayed(sums, load_decays(buffers)), load_weights(buffers), pairs), softmax
+    sums = decayed(sums, load_factors(buffers.decays))
+    return accumulate(sums, load_weights(buffers), pairs), softmax
 
 
 @gluon.jit

@@ -17,10 +17,10 @@ from shared_ops.sparse_mla.kernels.ampere_tiles import (
     across,
     copy_ropes,
     dims_of,
-    middle_axis,
     new_ropes,
     rope_operand,
     softmax_layout,
+    softmax_step,
     step_shape,
     swizzled,
 )
@@ -192,8 +192,7 @@ def first_half(
     logits = gl.where(valid[None, :], logits, -float("inf"))
     top = gl.maximum(top, gl.max(logits, 1))
     raised = gl.where(top > ceiling, top + _HEADROOM, ceiling) if LAZY else top
-    decay, weights = gl.exp2(ceiling - raised), gl.exp2(logits - raised[:, None])
-    totals = totals * decay[:, None] + weights
+    totals, decay, weights = softmax_step(logits, totals, ceiling, raised)
     scaled = weights[None, :, :] * _scales(buffers, stage, all_quarters)
     pairs = buffers.pairs.index(stage).load(STEP.right)
     buffers.weights.store(scaled.to(gl.bfloat16))
@@ -212,12 +211,6 @@ def has_decay(buffers):
 @gluon.jit
 def load_weights(buffers):
     return buffers.weights.load(step_shape(gl.num_warps()).left)
-
-
-@gluon.jit
-def load_decays(buffers):
-    product: gl.constexpr = step_shape(gl.num_warps()).product
-    return across(buffers.decays.load(middle_axis(product)), product)
 
 
 @gluon.jit

@@ -14,11 +14,12 @@ from shared_ops.sparse_mla.kernels.ampere_tiles import (
     across,
     copy_ropes,
     dims_of,
-    middle_axis,
+    load_factors,
     new_ropes,
     rope_operand,
     slots_of,
     softmax_layout,
+    softmax_step,
     step_shape,
     swizzled,
 )
@@ -122,17 +123,10 @@ def load_logits(exchange, stage, scale, bits, GROUP: gl.constexpr):
 @gluon.jit
 def weigh(softmax, logits, exchange):
     top = gl.maximum(softmax.top, gl.max(logits, 1))
-    decay, weights = gl.exp2(softmax.top - top), gl.exp2(logits - top[:, None])
-    totals = softmax.totals * decay[:, None] + weights
+    totals, decay, weights = softmax_step(logits, softmax.totals, softmax.top, top)
     exchange.weights.store(weights.to(exchange.weights.dtype))
     exchange.factors.store(decay)
     return Softmax(softmax.sums, top, totals)
-
-
-@gluon.jit
-def load_factors(exchange):
-    STEP: gl.constexpr = step_shape(gl.num_warps())
-    return across(exchange.factors.load(middle_axis(STEP.product)), STEP.product)
 
 
 @gluon.jit
@@ -142,7 +136,7 @@ def load_values(stage):
 
 @gluon.jit
 def accumulate(softmax, exchange, values):
-    decay = load_factors(exchange)
+    decay = load_factors(exchange.factors)
     weights = exchange.weights.load(gl.SliceLayout(0, step_shape(gl.num_warps()).left))[None, :, :]
     weights = weights.broadcast_to([QUARTERS, weights.shape[1], weights.shape[2]])
     return Softmax(mma_v2(weights, values, softmax.sums * decay), softmax.top, softmax.totals)

@@ -1,4 +1,4 @@
-"""What the `ampere` kernels share: how a step's rows lie over the warps, and their common loads.
+"""What the `ampere` kernels share: how a step's rows lie over the warps, its loads and its softmax.
 
 A program has four or eight warps, so that one or two take each quarter of a row.
 """
@@ -129,3 +129,17 @@ def count_steps(cache, columns):
         scanned = first + gl.arange(0, _SCAN, flat)
         last = gl.where(is_valid(cache, load_slots(columns, scanned)), scanned + 1, last)
     return gl.cdiv(gl.maximum(gl.max(last, 0) - columns.start, 0), step_shape(gl.num_warps()).rows)
+
+
+@gluon.jit
+def softmax_step(logits, totals, old_offset, offset):
+    """The new `totals`, the decay of the sums so far, and the weights of `logits` less `offset`."""
+    decay, weights = gl.exp2(old_offset - offset), gl.exp2(logits - offset[:, None])
+    return totals * decay[:, None] + weights, decay, weights
+
+
+@gluon.jit
+def load_factors(factors):
+    """One for each head, from shared memory, to multiply its sums by."""
+    product: gl.constexpr = step_shape(gl.num_warps()).product
+    return across(factors.load(middle_axis(product)), product)
